@@ -1,0 +1,1 @@
+"""Where objectives meet trees: rounds, step rules, models and their files."""

@@ -1,0 +1,212 @@
+"""A model as one file: NumPy's `.npz`, uncompressed, with a JSON header and no pickle."""
+
+import dataclasses
+import json
+import math
+import os
+import uuid
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxobj import losses
+from jaxobj.arrays import float_type
+from jaxobj.boosting.model import History, Model
+from jaxobj.boosting.step import STEPS, Auto
+from jaxobj.data.schema import Schema
+from jaxobj.objectives.objective import Objective
+from jaxobj.status import fine
+from jaxobj.trees.grow import MAX_DEPTH
+from jaxobj.trees.tree import NODE_FIELDS, Tree
+
+FORMAT_VERSION = 1
+
+
+def _describe(objective: Objective | None) -> dict[str, Any] | None:
+    """A built-in objective as data. Any other is code, which a file does not hold."""
+    if objective is None or objective.name not in losses.__all__:
+        return None
+    original = losses.as_objective(objective.name)
+    if (objective.function, objective.link) != (original.function, original.link):
+        return None
+    options = {"hessian": objective.hessian, "start": objective.start}
+    if isinstance(objective.outputs, int):
+        options["outputs"] = objective.outputs  # type: ignore[assignment]
+    params = {name: np.asarray(value).tolist() for name, value in objective.params.items()}
+    return {"name": objective.name, "params": params, "options": options}
+
+
+def save(model: Model, path: str | os.PathLike[str]) -> None:
+    model.require_single("save")
+    model.status.check()
+    model = jax.device_get(model)
+    header = {
+        "format": "jaxobj",
+        "version": FORMAT_VERSION,
+        "objective": _describe(model.objective),
+        "has_link": model.has_link,
+        "depth": model.trees.depth,
+        "best_round": int(model.best_round),
+        "schema": dataclasses.asdict(model.trees.schema),
+    }
+    arrays = {
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "intercept": model.intercept,
+        **{f"trees.{name}": getattr(model.trees, name) for name in NODE_FIELDS},
+        **{f"history.{name}": value for name, value in vars(model.history).items()},
+        **{
+            f"auto.{name}": value
+            for name, value in (vars(model.auto) if model.auto else {}).items()
+        },
+    }
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        with open(draft, "wb") as file:
+            np.savez(file, **{name: value for name, value in arrays.items() if value is not None})
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _require(condition: Any, problem: str) -> None:
+    if not np.all(condition):
+        raise ValueError(problem)
+
+
+def _read_arrays(file: Any) -> dict[str, np.ndarray]:
+    """Every array, once it is clear that they take no more memory than the file's size."""
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        claimed = sum(entry.file_size for entry in archive.infolist())
+        _require(claimed <= os.fstat(file.fileno()).st_size, "it is compressed, or claims too much")
+        for entry in archive.infolist():
+            with archive.open(entry) as member:
+                _require(
+                    np.lib.format.read_magic(member) == (1, 0), "an array has a foreign header"
+                )
+                shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(member)
+                _require(dtype.kind in "biuf", "an array does not hold numbers")
+                flat = np.frombuffer(member.read(), dtype)
+            _require(flat.size == math.prod(shape), "an array is cut short")
+            arrays[entry.filename.removesuffix(".npy")] = flat.reshape(
+                shape, order="CF"[is_fortran]
+            )
+    return arrays
+
+
+def _read_schema(fields: dict[str, Any]) -> Schema:
+    names = None if fields["names"] is None else tuple(map(str, fields["names"]))
+    levels = tuple(None if own is None else tuple(own) for own in fields["levels"])
+    schema = Schema(
+        names, tuple(map(bool, fields["categorical"])), levels, tuple(fields["origins"])
+    )
+    hash(schema)
+    sizes = {len(schema), len(levels), len(schema.origins), len(levels if names is None else names)}
+    _require(
+        len(sizes) == 1 and np.isfinite(np.asarray(schema.origins, float)), "the columns disagree"
+    )
+    return schema
+
+
+def _check_trees(trees: Any, shape: tuple[int, ...]) -> None:
+    """Kernels follow these indices without looking, so nothing may point outside its array."""
+    dtypes = dict.fromkeys(NODE_FIELDS, float_type()) | dict(
+        feature=np.int32,
+        left=np.int32,
+        missing_left=bool,
+        is_categorical=bool,
+        left_categories=np.uint8,
+    )
+    tails = {"value": shape, "left_categories": trees.left_categories.shape[-1:]}
+    for name in NODE_FIELDS:
+        array, expected = getattr(trees, name), trees.left.shape + tails.get(name, ())
+        _require(
+            array.dtype == dtypes[name] and array.shape == expected, f"`{name}` has a wrong form"
+        )
+    _require(trees.left.ndim == 2 and trees.left.shape[1] > 0, "a tree has no nodes")
+    _require(type(trees.depth) is int and 1 <= trees.depth <= MAX_DEPTH, "the depth is impossible")
+    _require((trees.feature >= 0) & (trees.feature < len(trees.schema)), "a feature does not exist")
+    ids = np.arange(trees.left.shape[1])
+    stays = trees.is_leaf & np.isnan(trees.threshold) & trees.missing_left & ~trees.is_categorical
+    _require(stays | ((trees.left > ids) & (trees.left < len(ids) - 1)), "a child does not exist")
+    _require(np.isfinite(trees.value), "a leaf is not finite")
+
+
+def _in_working_precision(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array
+    if array.dtype.itemsize > float_type().itemsize:
+        raise _Unusable("was trained in float64. Enable `jax_enable_x64` to load it whole.")
+    return array.astype(float_type())
+
+
+class _Unusable(Exception):
+    """The file is sound, but not for this program."""
+
+
+def _read_model(file: Any) -> Model:
+    arrays = _read_arrays(file)
+    header = json.loads(arrays.pop("header").tobytes())
+    _require(header["format"] == "jaxobj", "its header is foreign")
+    if header["version"] != FORMAT_VERSION:
+        raise _Unusable(
+            f"has format {header['version']}, and this release reads {FORMAT_VERSION}. Upgrade jaxobj."
+        )
+    arrays = {name: _in_working_precision(array) for name, array in arrays.items()}
+
+    def part(prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+
+    intercept: Any = arrays["intercept"]
+    _require(
+        intercept.ndim < 2
+        and intercept.size
+        and intercept.dtype.kind == "f"
+        and np.isfinite(intercept).all(),
+        "the intercept is unusable",
+    )
+    trees = Tree(**part("trees."), depth=header["depth"], schema=_read_schema(header["schema"]))
+    _check_trees(trees, intercept.shape)
+    history = History(**{"validation": None, **part("history.")})
+    _require(
+        {x.shape for x in jax.tree.leaves(history)} == {(len(history.train),)},
+        "the history is ragged",
+    )
+    _require(
+        0 <= header["best_round"] <= len(trees.left) <= len(history.train), "the rounds disagree"
+    )
+    _require(np.isin(history.step, range(len(STEPS))), "a step is unknown")
+    objective = None
+    if described := header["objective"]:
+        objective = losses.as_objective(str(described["name"])).with_params(**described["params"])
+        objective = objective.with_options(**described["options"])
+    auto = Auto(**part("auto.")) if part("auto.") else None
+    best_round: Any = np.int32(header["best_round"])
+    return Model(
+        objective, intercept, trees, history, best_round, auto, fine(), bool(header["has_link"])
+    )
+
+
+def load(path: str | os.PathLike[str], *, objective: Any = None) -> Model:
+    """Read a saved model. A custom objective is needed only if `predict` should apply its link."""
+    with open(path, "rb") as file:
+        try:
+            model = jax.device_put(_read_model(file))
+        except _Unusable as error:
+            raise ValueError(f"The model in {path} {error}") from None
+        except Exception as error:  # a damaged file can fail anywhere in zip, NumPy or JSON
+            raise ValueError(f"{path} is not a jaxobj model, or is damaged: {error}") from error
+    if objective is None:
+        return model
+    objective = losses.as_objective(objective)
+    if model.has_link and objective.link is None:
+        raise ValueError(
+            f"The model was trained with a link, but `objective={objective.name}` has none."
+        )
+    return dataclasses.replace(model, objective=objective, has_link=objective.link is not None)

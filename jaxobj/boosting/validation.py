@@ -1,0 +1,89 @@
+"""Scoring held-out rows after each round."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.arrays import require_rows
+from jaxobj.data.binning import BinnedData
+from jaxobj.data.features import match_features
+from jaxobj.kernels.sharding import row_shards, with_rows_on
+from jaxobj.losses import as_objective
+from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rows import Rows
+from jaxobj.pytree import pytree, static
+from jaxobj.status import Fault, Status, flag
+
+
+@pytree
+class Validation:
+    values: Array
+    rows: Rows
+    objective: Objective  # it reads and checks the rows and, without `function`, scores them
+    function: Callable[..., Array] | None = static()
+
+    def screened(self, shape: tuple[int, ...]) -> tuple["Validation", Status]:
+        rows, status = self.objective.screen(self.rows, shape)
+        return dataclasses.replace(self, rows=rows), flag(
+            Fault.VALIDATION, ~status.ok, status.where
+        )
+
+    def score(self, margin: Array) -> Array:
+        rows, function = self.rows, self.function
+        if function is None:
+            return rows.mean_of_weighted(self.objective.row_losses(margin, rows))
+        if rows.weight is not None and "sample_weight" in inspect.signature(function).parameters:
+            return jnp.asarray(function(margin, rows.y, sample_weight=rows.weight), margin.dtype)
+        score = jnp.asarray(function(margin, rows.y), margin.dtype)
+        if score.shape == (len(rows),):
+            return rows.mean(score)
+        if score.ndim or rows.weight is not None:
+            raise ValueError(
+                "`metric(margin, y)` must return one number for each row, or a single number; in "
+                "that case weighted validation rows need it to take `sample_weight` too."
+            )
+        return score
+
+
+def _values(X: Any, data: BinnedData) -> tuple[Array, Any]:
+    if not isinstance(X, BinnedData):
+        values = match_features(X, data.schema)
+        return data.schema.to_working(values), row_shards(values)
+    if X.schema != data.schema or not data.has_bins_of(X):
+        raise ValueError(
+            "`validation` is binned differently from `X`. Pass the raw rows, or `X.transform(rows)`."
+        )
+    return X.values(), X.shards
+
+
+def read_validation(
+    validation: Any,
+    metric: Any,
+    objective: Objective,
+    data: BinnedData,
+    shape: tuple[int, ...],
+    has_offset: bool,
+) -> Validation:
+    extras = validation[2] if isinstance(validation, tuple | list) and len(validation) == 3 else {}
+    is_well_formed = isinstance(validation, tuple | list) and len(validation) in (2, 3)
+    if not (
+        is_well_formed
+        and isinstance(extras, Mapping)
+        and extras.keys() <= {"sample_weight", "offset"}
+    ):
+        raise TypeError(
+            "`validation` must be `(X, y)` or `(X, y, dict(sample_weight=…, offset=…))`."
+        )
+    if has_offset and extras.get("offset") is None:
+        raise ValueError("Training has an `offset`, so pass `validation=(X, y, dict(offset=…))`.")
+    is_loss = isinstance(metric, str | Objective)
+    scorer = as_objective(metric) if is_loss else objective
+    values, shards = _values(validation[0], data)
+    rows, _ = scorer.read(validation[1], extras.get("sample_weight"), extras.get("offset"), shape)
+    require_rows(values, "validation[0]", len(rows), "validation[1]")
+    values, rows = with_rows_on(shards, (values, dataclasses.replace(rows, shards=shards)))
+    return Validation(values, rows, scorer, None if is_loss else metric)

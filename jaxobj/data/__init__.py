@@ -1,0 +1,1 @@
+"""Features: reading arrays and tables, and binning them."""

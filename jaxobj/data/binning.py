@@ -1,0 +1,234 @@
+"""Features as small integer codes, which histograms are built from."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.arrays import count_rows, float_type, row_weights, whole_number
+from jaxobj.data.cuts import device_thresholds, host_thresholds
+from jaxobj.data.features import learn_features, match_features
+from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
+from jaxobj.kernels.base import Codes, Layout
+from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.pytree import is_traced, pytree, static
+from jaxobj.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
+
+_CELLS_AT_A_TIME = 2**22  # so that a large host array is never copied whole
+
+
+class Block(NamedTuple):
+    """Features that are searched together, with the same number of bins each."""
+
+    features: tuple[int, ...]
+    width: int
+    is_categorical: bool
+
+
+@pytree
+class BinnedData:
+    """Binned features. Make it once with `bin_features`, and pass it wherever `X` is expected.
+
+    A value's code is the number of its feature's `thresholds` that are at or below it. The first
+    threshold is −inf, so code 0 means missing; unused thresholds are NaN.
+    """
+
+    stored: Codes
+    thresholds: Array
+    status: Status
+    blocks: tuple[Block, ...] = static()
+    has_missing: bool = static()
+    shards: RowShards | None = static()
+    schema: Schema = static()
+
+    @property
+    def codes(self) -> Array:
+        return self.stored.by_row
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def layout(self) -> Layout:
+        starts, widths, end = [0] * self.shape[1], [0] * self.shape[1], 0
+        for block in self.blocks:
+            for feature in block.features:
+                starts[feature], widths[feature], end = end, block.width, end + block.width
+        return Layout(tuple(starts), tuple(widths))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"BinnedData(shape={self.shape}, bins={self.thresholds.shape[-1]})"
+
+    def transform(self, X: Any) -> "BinnedData":
+        """Other rows in the same bins. A category that was not seen here counts as missing."""
+        values = match_features(X, self.schema)
+        count_rows(values, "X")
+        return _binned(values, self.thresholds, self.blocks, self.schema, self.status)
+
+    def has_bins_of(self, other: "BinnedData") -> bool:
+        """Whether the thresholds are the same, so far as that is known."""
+        pair = self.thresholds, other.thresholds
+        if pair[0] is pair[1] or is_traced(pair):
+            return pair[0].shape == pair[1].shape
+        return np.array_equal(*jax.device_get(pair), equal_nan=True)
+
+    def anonymous(self) -> "BinnedData":
+        """Without names and categories, so that other tables can share a compiled program."""
+        return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
+
+    def row_axes(self) -> "BinnedData":
+        """Each array's row axis, for `on_kernel`."""
+        return dataclasses.replace(self, stored=Codes(0, 1), thresholds=None, status=None)  # type: ignore[arg-type]
+
+    def values(self) -> Array:
+        """For each cell, a value that falls in its bin."""
+        edges = jnp.roll(self.thresholds, 1, axis=1).at[:, 0].set(jnp.nan)
+        return edges[jnp.arange(self.shape[1])[None], self.codes]
+
+
+def _is_categorical(blocks: tuple[Block, ...]) -> np.ndarray:
+    flags = np.zeros(sum(len(block.features) for block in blocks), bool)
+    for block in blocks:
+        flags[list(block.features)] = block.is_categorical
+    return flags
+
+
+@functools.partial(jax.jit, static_argnames="blocks")
+def _encode(values: Array, thresholds: Array, blocks: tuple[Block, ...]) -> Codes:
+    features, width = thresholds.shape
+    base = (width * jnp.arange(features, dtype=jnp.int32))[None]
+    flat, code = thresholds.ravel(), jnp.zeros(values.shape, jnp.int32)
+    for bit in reversed(range((width - 1).bit_length())):  # a binary search, unrolled
+        probe = base + jnp.minimum(code + (2**bit - 1), width - 1)
+        code += 2**bit * (values >= flat.at[probe].get(mode="promise_in_bounds"))
+    if (is_categorical := _is_categorical(blocks)).any():
+        code = jnp.where(is_categorical[None] & (values != code - 1), 0, code)
+    code = code.astype(jnp.uint8 if width <= 256 else jnp.uint16)
+    return Codes(code, code.T)
+
+
+@functools.partial(jax.jit, static_argnames="blocks", donate_argnums=0)
+def _encode_into(codes: Codes, start: int, values: Array, thresholds: Array, blocks: Any) -> Codes:
+    part = _encode(values, thresholds, blocks)
+    return Codes(
+        lax.dynamic_update_slice_in_dim(codes.by_row, part.by_row, start, 0),
+        lax.dynamic_update_slice_in_dim(codes.by_feature, part.by_feature, start, 1),
+    )
+
+
+def _codes(values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema) -> Codes:
+    rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
+    if isinstance(values, jax.Array) or rows <= chunk or is_traced(thresholds):
+        return _encode(schema.to_working(values), thresholds, blocks)
+    dtype = np.uint8 if thresholds.shape[1] <= 256 else np.uint16
+    codes = Codes(jnp.empty(values.shape, dtype), jnp.empty(values.shape[::-1], dtype))
+    for start in range(0, rows, chunk):
+        start = min(start, rows - chunk)  # the last chunk overlaps, and so has the same shape
+        part = schema.to_working(values[start : start + chunk])
+        codes = jax.block_until_ready(_encode_into(codes, start, part, thresholds, blocks))
+    return codes
+
+
+@jax.jit
+def _any_missing(codes: Array) -> Array:
+    return jnp.min(codes) == 0
+
+
+def _binned(
+    values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema, status: Status
+) -> BinnedData:
+    shards = row_shards(values)
+    codes = _codes(with_rows_on(shards, values), thresholds, blocks, schema)
+    has_missing = is_traced(codes) or bool(jax.device_get(_any_missing(codes.by_row)))
+    return BinnedData(codes, thresholds, status, blocks, has_missing, shards, schema)
+
+
+def _blocks(needed: np.ndarray, schema: Schema, max_bins: int) -> tuple[Block, ...]:
+    """Group features by kind. Widths are rounded up, so that similar data compiles once."""
+    is_categorical, blocks = np.array(schema.categorical), []
+    kinds = [~is_categorical, is_categorical & (needed <= 256), is_categorical & (needed > 256)]
+    for kind, members in enumerate(kinds):
+        if members.any():
+            bits = int(needed[members].max() - 1).bit_length()
+            width = 2**bits if kind else min(max_bins, 4 ** -(-bits // 2))
+            blocks.append(Block(tuple(np.flatnonzero(members).tolist()), width, kind > 0))
+    return tuple(blocks)
+
+
+@functools.partial(jax.jit, static_argnames="limit")
+def _category_counts(columns: Array, weight: Array | None, limit: int) -> tuple[Array, Status]:
+    """How many codes each categorical column has. Negative codes mean missing."""
+    columns = columns if weight is None else jnp.where(weight[:, None] > 0, columns, -1)
+    is_present = columns >= 0
+    is_bad = is_present & ((columns >= limit) | (columns != jnp.floor(columns)))
+    counts = jnp.max(jnp.where(is_present & ~is_bad, columns, 0), axis=0).astype(jnp.int32) + 1
+    return counts, flag_rows(Fault.CATEGORY, is_bad)
+
+
+@functools.partial(jax.jit, static_argnames=("max_bins", "shards"))
+def _traced_thresholds(values: Array, weight: Array | None, max_bins: int, shards: Any) -> Array:
+    weight = jnp.ones_like(values[:, 0]) if weight is None else weight
+    arguments = lax.stop_gradient((values, weight))
+    return on_kernel(device_thresholds, *arguments, max_bins=max_bins, shards=shards, in_rows=0)
+
+
+def _numeric_thresholds(values: Any, weight: Any, schema: Schema, max_bins: int) -> Any:
+    shards = row_shards(values)
+    is_near = not isinstance(values, jax.Array) or jax.default_backend() == "cpu"
+    if is_near and not shards and not is_traced(values, weight):
+        return host_thresholds(np.asarray(values), schema, jax.device_get(weight), max_bins)
+    values, weight = with_rows_on(shards, (schema.to_working(values), weight))
+    thresholds = _traced_thresholds(values, weight, max_bins, shards)
+    return thresholds if is_traced(thresholds) else jax.device_get(thresholds)
+
+
+def bin_features(
+    X: Any, *, max_bins: int = 256, categorical: Any = None, sample_weight: Any = None
+) -> BinnedData:
+    """Cut each column into at most `max_bins` bins of equal weight, one of them for NaN.
+
+    Every row is looked at, so a column with fewer distinct values than that gets a bin for each.
+    `categorical` lists columns, by position or name, whose values are labels: they get a bin for
+    each label, whatever `max_bins` is. A table's text and category columns need not be listed.
+    """
+    values, schema = learn_features(X, categorical, whole_number(max_bins, "max_bins", 3, MAX_BINS))
+    return bin_values(values, schema, max_bins, sample_weight)
+
+
+def bin_values(values: Any, schema: Schema, max_bins: int, sample_weight: Any) -> BinnedData:
+    """Bin values that have been read already."""
+    max_bins = whole_number(max_bins, "max_bins", 3, MAX_BINS)
+    weight = row_weights(sample_weight, len(values), "X")
+    listed = np.flatnonzero(schema.categorical)
+    with jax.ensure_compile_time_eval():
+        status, counts = jax.jit(weight_status)(weight), None
+        if len(listed):
+            known = None if is_traced(weight) else weight
+            limit = max_bins - 1 if is_traced(values) else MAX_CATEGORIES
+            columns = with_rows_on(row_shards(values), values)[:, listed].astype(float_type())
+            counts, code_status = _category_counts(columns, known, limit)
+            status = first_fault(status, code_status)
+    raise_if_known(status)
+
+    thresholds = _numeric_thresholds(values, weight, schema, max_bins)
+    xp: Any = jnp if is_traced(thresholds) else np
+    needed = np.full(len(schema), max_bins) if xp is jnp else 1 + (~np.isnan(thresholds)).sum(1)
+    if counts is not None:
+        counts = np.full(len(listed), max_bins - 1) if is_traced(counts) else jax.device_get(counts)
+        needed[listed] = counts + 1
+    blocks = _blocks(needed, schema, max_bins)
+    width = max(block.width for block in blocks)
+    padding = ((0, 0), (0, max(0, width - max_bins)))
+    thresholds = xp.pad(thresholds, padding, constant_values=np.nan)[:, :width]
+    codes = np.where(np.arange(width) < needed[:, None] - 1, np.arange(width), np.nan)
+    thresholds = xp.where(_is_categorical(blocks)[:, None], codes.astype(float_type()), thresholds)
+    return _binned(values, jax.device_put(thresholds), blocks, schema, status)

@@ -1,0 +1,104 @@
+"""Reading `X`, whatever form it comes in, as a matrix with a schema."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxobj.arrays import count_rows, float_type, numbers
+from jaxobj.data.schema import Schema, column_position
+
+_SAMPLE_ROWS = 2048
+
+
+def _table(X: Any) -> Any:
+    if isinstance(X, np.ndarray | jax.Array | list | tuple):
+        return None
+    if hasattr(X, "tocsr"):
+        raise TypeError(
+            "`X` is sparse, and an absent entry could mean zero or missing. Pass `X.toarray()`, "
+            "which reads it as zero."
+        )
+    from jaxobj.data.tables import as_table
+
+    return as_table(X)
+
+
+def _matrix(X: Any) -> Any:
+    if isinstance(X, np.ndarray) and X.dtype.kind in "mM":
+        X = np.where(np.isnat(X), np.nan, X.astype(f"{X.dtype.kind}8[us]").astype(np.int64))
+    values = numbers(X, "X")
+    if values.ndim != 2 or values.shape[1] == 0:
+        raise ValueError(
+            f"`X` must have shape (rows, features), not {values.shape}. Use `X[:, None]` for one "
+            "feature, or `X[None]` for one row."
+        )
+    return values
+
+
+def _origin(sample: np.ndarray, steps: int) -> float:
+    """A value to measure a column from, if float32 has fewer than `steps` steps across its bulk."""
+    distinct = np.unique(sample[np.isfinite(sample)])
+    if len(distinct) < 2 or np.array_equal(distinct.astype(np.float32), distinct):
+        return 0
+    quarter, middle = len(distinct) // 4, distinct[len(distinct) // 2]
+    bulk = distinct[quarter : len(distinct) - quarter]
+    step = float(np.spacing(np.float32(abs(middle))))
+    is_crowded = bulk[-1] - bulk[0] < steps * step and np.diff(bulk).min() < 64 * step
+    is_rounding_noise = sample.dtype.kind == "f" and bulk[-1] - bulk[0] < 4 * np.spacing(
+        abs(middle)
+    )
+    return middle.item() if is_crowded and not is_rounding_noise else 0
+
+
+def _with_origins(values: Any, schema: Schema, steps: int) -> Schema:
+    is_lossless = np.can_cast(values.dtype, float_type()) and values.dtype.kind == "f"
+    if isinstance(values, jax.Array) or is_lossless or values.dtype.itemsize < 4:
+        return schema
+    sample = values[:: -(-len(values) // _SAMPLE_ROWS)]
+    sizes = np.where(np.isfinite(sample), abs(sample), 0).max(axis=0)
+    for feature in np.flatnonzero((sizes > 3e38) | ((sizes > 0) & (sizes < 1e-30))):
+        raise ValueError(
+            f"Column {schema.label(int(feature))!r} of `X` has values of size "
+            f"{sizes[feature]:.0e}, which float32 cannot hold. Rescale it, or enable float64."
+        )
+    columns = zip(sample.T, schema.categorical, strict=True)
+    origins = tuple(0 if is_code else _origin(column, steps) for column, is_code in columns)
+    return dataclasses.replace(schema, origins=origins)
+
+
+def learn_features(X: Any, categorical: Any, max_bins: int | None) -> tuple[Any, Schema]:
+    """Training values, not yet passed through `schema.to_working`, and their schema."""
+    if isinstance(categorical, str | int):
+        categorical = [categorical]
+    categorical = () if categorical is None else tuple(categorical)
+    if (table := _table(X)) is not None:
+        from jaxobj.data.tables import learn_table
+
+        values, schema = learn_table(table, categorical)
+    else:
+        values = _matrix(X)
+        count = values.shape[1]
+        declared = {column_position(key, None, count, "categorical") for key in categorical}
+        flags = tuple(feature in declared for feature in range(count))
+        schema = Schema(None, flags, (None,) * count, (0,) * count)
+    rows = count_rows(values, "X")
+    return values, _with_origins(values, schema, max(4096, 16 * (max_bins or rows)))
+
+
+def match_features(X: Any, schema: Schema) -> Any:
+    """New values, in the training data's column order."""
+    if (table := _table(X)) is not None:
+        from jaxobj.data.tables import match_table
+
+        return match_table(table, schema)
+    values = _matrix(X)
+    if values.shape[1] != len(schema):
+        raise ValueError(f"`X` has {values.shape[1]} columns, but training had {len(schema)}.")
+    if any(schema.levels):
+        raise TypeError(
+            "Training used a table with categories, which are matched by value. Pass a table "
+            "here too (or, under a trace, `binned.transform(table)`)."
+        )
+    return values

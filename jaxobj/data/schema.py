@@ -1,0 +1,67 @@
+"""What is remembered about the columns, so that new rows are read the same way."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxobj.arrays import floats
+from jaxobj.pytree import is_traced
+
+MAX_BINS = 2**16
+MAX_CATEGORIES = MAX_BINS - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """One entry for each column in every field; `names` is None for an array."""
+
+    names: tuple[str, ...] | None
+    categorical: tuple[bool, ...]
+    levels: tuple[tuple[Any, ...] | None, ...]  # a table's categories; position is the code
+    origins: tuple[float, ...]  # subtracted before rounding to the working precision
+
+    def __len__(self) -> int:
+        return len(self.categorical)
+
+    def __repr__(self) -> str:
+        return f"Schema({len(self)} columns)"
+
+    def label(self, feature: int) -> str:
+        return f"x{feature}" if self.names is None else self.names[feature]
+
+    def from_origins(self, values: Any, features: Any = slice(None)) -> Any:
+        """`values`, which hold `features`, measured from their origins."""
+        if not any(self.origins):
+            return values
+        origins = np.asarray(self.origins, object)[features]
+        if values.dtype.kind in "iu" and np.all(origins % 1 == 0):
+            return values.astype(int) - np.asarray(origins, np.int64)
+        return values - np.asarray(origins, np.float64)
+
+    def to_working(self, values: Any) -> Any:
+        """Whole rows as the trees see them."""
+        return floats(self.from_origins(values), "X")
+
+    def to_user_units(self, threshold: Any, feature: Any) -> Any:
+        """Thresholds with their origins added back, which only float64 can hold."""
+        if not any(self.origins):
+            return threshold
+        if is_traced(threshold):
+            raise ValueError(
+                "A column of `X` is too fine for float32 (timestamps, say), so its thresholds "
+                "cannot be returned under a trace. Subtract the column's minimum first."
+            )
+        return np.asarray(threshold, np.float64) + np.asarray(self.origins, np.float64)[feature]
+
+
+def column_position(key: Any, names: tuple[str, ...] | None, columns: int, option: str) -> int:
+    """The position of a column that an option gives by name or by position."""
+    if isinstance(key, str):
+        if key not in (names or ()):
+            known = f"The columns are {list(names)}." if names else "An array has no names."
+            raise ValueError(f"`{option}` names {key!r}, which is not a column of `X`. {known}")
+        return (names or ()).index(key)
+    if isinstance(key, bool) or not isinstance(key, int | np.integer) or not 0 <= key < columns:
+        raise ValueError(f"`{option}` takes names, or positions below {columns}; got {key!r}.")
+    return int(key)

@@ -1,0 +1,151 @@
+"""pandas, Polars and PyArrow tables as a matrix of numbers."""
+
+import numbers
+import re
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxobj.data.schema import MAX_CATEGORIES, Schema, column_position
+
+# Digits with the marks that numbers, money, dates and times are written with.
+_QUANTITY = re.compile(r"[\s(+\-−$€£¥]*[.,]?\d[\d\s.,'’_:/+\-eETZ]*[\s)%$€£¥]*")
+
+
+def as_table(X: Any) -> Any:
+    """`X` as a narwhals table, or None if it is something else."""
+    table = nw.from_native(X, pass_through=True)
+    if isinstance(table, nw.LazyFrame):
+        raise TypeError("`X` is a lazy table. Collect it first.")
+    return table if isinstance(table, nw.DataFrame) else None
+
+
+def _is_text(column: Any) -> bool:
+    return column.dtype in (nw.String, nw.Categorical, nw.Enum, nw.Object)
+
+
+def _factorize(column: Any) -> tuple[np.ndarray, list[Any]]:
+    """A code for each row, −1 where it is missing, and the value of each code."""
+    if column.implementation.is_pandas_like():
+        codes, values = column.to_native().factorize()
+        return codes, values.tolist()
+    if column.dtype in (nw.Categorical, nw.Enum) and column.implementation.is_pyarrow():
+        native = column.to_native()
+        column = nw.from_native(native.cast(native.type.value_type), series_only=True)
+    values = [value for value in column.drop_nulls().unique().to_list() if value == value]
+    if not values:
+        return np.full(len(column), -1), []
+    codes = column.replace_strict(values, range(len(values)), default=-1, return_dtype=nw.Int32)
+    return codes.fill_null(-1).to_numpy(), values
+
+
+def _level(value: Any) -> Any:
+    """A category as something that a saved model can hold. 1, 1.0 and True are one category."""
+    if isinstance(value, numbers.Real | np.bool_):
+        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
+    return str(value)
+
+
+def _quantities(column: Any) -> np.ndarray:
+    """Numbers as they are, and times in microseconds."""
+    if column.dtype in (nw.Datetime, nw.Date):
+        column = column.dt.timestamp("us")
+    elif column.dtype == nw.Duration:
+        column = column.dt.total_microseconds()
+    elif column.null_count() == len(column):
+        return np.full(len(column), np.nan, np.float32)
+    elif _is_text(column):
+        codes, values = _factorize(column)
+        if text := [value for value in values if not isinstance(value, numbers.Number | np.bool_)]:
+            raise TypeError(
+                f"Column {column.name!r} held numbers in training, but now holds {text[0]!r}. "
+                "Convert it to numbers."
+            )
+        return np.array([*values, np.nan], np.float64)[codes]
+    elif not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
+        raise TypeError(
+            f"Column {column.name!r} has type {column.dtype}. Convert it to numbers, text or dates."
+        )
+    values = column.to_numpy()
+    if values.dtype.kind in "biuf":
+        return values
+    return column.cast(nw.Float64).to_numpy().astype(np.float64)
+
+
+def _find_levels(column: Any, values: list[Any], is_declared: bool) -> tuple[Any, ...] | None:
+    """A text column's categories in order, or None if it holds only numbers."""
+    if not is_declared and column.dtype in (nw.String, nw.Object):
+        if all(isinstance(value, numbers.Number | np.bool_) for value in values):
+            return None
+        quantities = [value for value in values if _QUANTITY.fullmatch(str(value))]
+        if len(quantities) > len(values) / 2:
+            odd = [value for value in values if not _QUANTITY.fullmatch(str(value))]
+            raise ValueError(
+                f"Column {column.name!r} is text that looks like numbers or dates, such as "
+                f"{quantities[0]!r}{f' (but also holds {odd[0]!r})' if odd else ''}. Convert it, "
+                "or name it in `categorical=` if its values are only labels."
+            )
+    if len(values) > MAX_CATEGORIES:
+        raise ValueError(
+            f"Column {column.name!r} has {len(values)} categories; the limit is "
+            f"{MAX_CATEGORIES}. Drop it if it is an identifier, or merge its rare values."
+        )
+    return tuple(sorted(set(map(_level, values)), key=lambda v: (isinstance(v, str), v)))
+
+
+def _encode(name: str, codes: np.ndarray, values: list[Any], levels: tuple[Any, ...]) -> np.ndarray:
+    kinds = [{isinstance(value, str) for value in side} for side in (levels, map(_level, values))]
+    if all(kinds) and not kinds[0] & kinds[1]:
+        raise TypeError(
+            f"Column {name!r} held categories such as {levels[0]!r} in training, but now holds "
+            f"{values[0]!r}. Give it the type that it had."
+        )
+    code_of = {level: code for code, level in enumerate(levels)}
+    known = [code_of.get(_level(value), np.nan) for value in values]
+    return np.array([*known, np.nan], np.float32)[codes]
+
+
+def _matrix(columns: list[np.ndarray]) -> np.ndarray:
+    return np.stack(columns, dtype=np.result_type(np.float32, *{c.dtype for c in columns})).T
+
+
+def _names(table: Any) -> tuple[str, ...]:
+    if not table.columns:
+        raise ValueError("`X` has no columns.")
+    return tuple(map(str, table.columns))
+
+
+def learn_table(table: Any, categorical: tuple[Any, ...]) -> tuple[np.ndarray, Schema]:
+    """A training table's values and schema."""
+    names = _names(table)
+    declared = {column_position(key, names, len(names), "categorical") for key in categorical}
+    columns, all_levels = [], []
+    for position, column in enumerate(table.iter_columns()):
+        levels = None
+        if position in declared or _is_text(column):
+            codes, values = _factorize(column)
+            levels = _find_levels(column, values, position in declared)
+        all_levels.append(levels)
+        if levels is None:
+            columns.append(_quantities(column))
+        else:
+            columns.append(_encode(column.name, codes, values, levels))
+    is_categorical = tuple(levels is not None for levels in all_levels)
+    return _matrix(columns), Schema(names, is_categorical, tuple(all_levels), (0,) * len(names))
+
+
+def match_table(table: Any, schema: Schema) -> np.ndarray:
+    """New rows: columns are matched by name, and categories by value."""
+    columns = list(table.iter_columns())
+    if schema.names is not None:
+        by_name = dict(zip(_names(table), columns, strict=True))
+        if absent := [name for name in schema.names if name not in by_name]:
+            raise ValueError(f"`X` lacks the training columns {absent}. It has {list(by_name)}.")
+        columns = [by_name[name] for name in schema.names]
+    elif len(columns) != len(schema):
+        raise ValueError(f"`X` has {len(columns)} columns, but training had {len(schema)}.")
+    return _matrix([
+        _quantities(column) if levels is None else _encode(column.name, *_factorize(column), levels)
+        for column, levels in zip(columns, schema.levels, strict=True)
+    ])  # fmt: skip

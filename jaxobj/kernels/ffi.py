@@ -1,0 +1,195 @@
+"""Call Numba loops from a compiled JAX program, on XLA's own threads.
+
+One handler is registered with XLA's foreign function interface. It shares a loop's tasks between
+the calling thread and XLA's pool, and returns when all are done. No Python runs in a call, so
+there is no lock to wait for, and neither an exception nor the interpreter's exit can cut in.
+"""
+
+import ctypes
+import functools
+import hashlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numba
+import numpy as np
+from jax import Array
+from llvmlite import binding
+from numba import carray
+from numba.extending import overload, register_jitable
+from numba.np.unsafe.ndarray import to_fixed_tuple
+
+from jaxobj.kernels.intrinsics import atomic_add, call_address, pointer, symbol_address
+
+# Positions of fields, in 8-byte words, in the structs of XLA's stable `xla/ffi/api/c_api.h`.
+_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
+_FRAME_ARGUMENTS, _FRAME_RESULTS = 9, 14
+_BUFFER_DATA, _BUFFER_DIMS = 3, 5
+_API_ERROR_DESTROY, _API_SCHEDULE, _API_THREAD_COUNT = 8, 17, 18
+_EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
+_API_VERSION = 3 << 32  # 0.3, as two little-endian ints
+
+# A call's first argument controls it.
+_KEY, _TASK_COUNT, _INPUTS = range(3)
+# A job is shared by the threads of one call. The last thread to let go of it frees it.
+_FRAME, _TASKS, _CLAIMED, _DONE, _HOLDERS, _JOB_WORDS = range(6)
+
+_TARGET = "jaxobj_loop"
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+# A program names its loop by a stable key, so that JAX's compilation cache can keep it.
+_LOOP_SLOTS = 4096
+_loops = np.zeros((_LOOP_SLOTS, 2), np.int64)  # key, address
+_lock = threading.Lock()
+
+
+@register_jitable
+def _words(address: int) -> Any:
+    return carray(pointer(address), 32, np.int64)
+
+
+@register_jitable
+def _buffer(frame: Any, position: int, inputs: int) -> Any:
+    """The data's address and the shape of an operand; the control, `inputs`, then results."""
+    if position <= inputs:
+        buffer = _words(_words(frame[_FRAME_ARGUMENTS])[position])
+    else:
+        buffer = _words(_words(frame[_FRAME_RESULTS])[position - inputs - 1])
+    return buffer[_BUFFER_DATA], _words(buffer[_BUFFER_DIMS])
+
+
+def _arrays(frame: Any, kinds: str, position: int) -> Any:
+    """The operands from `position` on as arrays, for `kinds` such as `"uint8:2 float32:1"`."""
+
+
+@overload(_arrays, prefer_literal=True)
+def _typed_arrays(frame, kinds, position):  # type: ignore[no-untyped-def]
+    if not kinds.literal_value:
+        return lambda frame, kinds, position: ()
+    first, _, rest = kinds.literal_value.partition(" ")
+    dtype, rank = np.dtype(first.split(":")[0]), int(first.split(":")[1])
+
+    def arrays(frame, kinds, position):  # type: ignore[no-untyped-def]
+        inputs = _words(_buffer(frame, 0, 0)[0])[_INPUTS]
+        address, dims = _buffer(frame, position, inputs)
+        array = carray(pointer(address), to_fixed_tuple(dims, rank), dtype)
+        return (array, *_arrays(frame, rest, position + 1))
+
+    return arrays
+
+
+@register_jitable
+def _ask_pool(frame: Any, function: int, first: int, second: int, size: int) -> bool:
+    """Call one of the thread pool's functions, and say whether it succeeded."""
+    request = np.array((size, 0, frame[_FRAME_CONTEXT], np.int64(first), second))
+    api = _words(frame[_FRAME_API])
+    error = call_address(api[function], request.ctypes.data)
+    request[0], request[2] = 24, error
+    if error:
+        call_address(api[_API_ERROR_DESTROY], request.ctypes.data)
+    return request[2] == 0
+
+
+@register_jitable
+def _let_go(address: int) -> None:
+    if atomic_add(_words(address), _HOLDERS, -1) == 1:
+        call_address(symbol_address("free"), address)
+
+
+def _handle(frame_address: int) -> int:
+    frame = _words(frame_address)
+    if frame[_FRAME_EXTENSION] and _words(frame[_FRAME_EXTENSION])[1] & 0xFFFFFFFF == 1:
+        metadata = _words(_words(frame[_FRAME_EXTENSION])[_EXTENSION_METADATA])
+        metadata[_METADATA_VERSION], metadata[_METADATA_TRAITS] = _API_VERSION, 0
+        return 0
+    control = _words(_buffer(frame, 0, 0)[0])
+    loops, slot = carray(pointer(symbol_address("jaxobj_loops")), (_LOOP_SLOTS, 2), np.int64), 0
+    while loops[slot, 0] != control[_KEY]:
+        slot += 1
+    work, tasks, threads = loops[slot, 1], control[_TASK_COUNT], np.ones(1, np.int64)
+    if tasks > 1:
+        _ask_pool(frame, _API_THREAD_COUNT, threads.ctypes.data, 0, 32)
+    helpers = max(0, min(threads[0], tasks) - 1)
+
+    address = call_address(symbol_address("malloc"), 8 * _JOB_WORDS)
+    job = _words(address)
+    job[_FRAME], job[_TASKS], job[_CLAIMED], job[_DONE] = frame_address, tasks, 0, 0
+    job[_HOLDERS] = helpers + 2
+    for _ in range(helpers):
+        if not _ask_pool(frame, _API_SCHEDULE, work, address, 40):
+            _let_go(address)
+    # This thread works too, and waits only for tasks under way: a busy pool cannot block it.
+    call_address(work, address)
+    while atomic_add(job, _DONE, 0) < tasks:
+        call_address(symbol_address(_YIELD), 0)
+    _let_go(address)
+    return 0
+
+
+def _compile(function: Callable[[int], int]) -> Any:
+    compiler = functools.partial(numba.cfunc, "int64(int64)", error_model="numpy")
+    try:
+        return compiler(cache=True)(function)
+    except RuntimeError:  # no cache folder is writable
+        return compiler(cache=False)(function)
+
+
+@functools.cache
+def _register_handler() -> Any:
+    binding.add_symbol("jaxobj_loops", _loops.ctypes.data)
+    handler = _compile(_handle)
+    capsule = jax.ffi.pycapsule(ctypes.cast(handler.address, ctypes.c_void_p))
+    jax.ffi.register_ffi_target(_TARGET, capsule, platform="cpu")
+    return handler
+
+
+@functools.cache
+def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
+    """Compile `loop` for one list of array types. Returns its key, and the code to keep alive."""
+    source = inspect.getsource(sys.modules[loop.__module__])
+    key = int.from_bytes(hashlib.sha256(f"{loop.__name__} {kinds} {source}".encode()).digest()[:7])
+
+    def work(address: int) -> int:
+        job = _words(address)
+        task = atomic_add(job, _CLAIMED, 1)
+        while task < job[_TASKS]:
+            loop(task, job[_TASKS], *_arrays(_words(job[_FRAME]), kinds, 1))
+            atomic_add(job, _DONE, 1)
+            task = atomic_add(job, _CLAIMED, 1)
+        _let_go(address)
+        return 0
+
+    work.__qualname__ = f"{loop.__name__}_{key:x}"  # a cache file and a symbol of its own
+    compiled = _compile(work)
+    _loops[np.count_nonzero(_loops[:, 0])] = key, compiled.address
+    return key, compiled
+
+
+def launch(
+    loop: Callable[..., None],
+    tasks: int,
+    inputs: Sequence[Array],
+    *,
+    updates: Sequence[Array] = (),
+    outputs: Sequence[tuple[tuple[int, ...], Any]] = (),
+) -> Sequence[Array]:
+    """Run `loop(task, tasks, *inputs, *updates, *outputs)` for every task, in parallel.
+
+    `updates` change in place, and `outputs`, given as shape and dtype, start uninitialised.
+    Both are returned. The loop is compiled for these dtypes, so it never misreads a buffer.
+    """
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in updates]
+    results += [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in outputs]
+    operands: list[Any] = [*inputs, *results]
+    kinds = " ".join(f"{x.dtype}:{x.ndim}" for x in operands)
+    with _lock:
+        _register_handler()
+        key, _ = _register_loop(loop, kinds)
+    aliases = {1 + len(inputs) + i: i for i in range(len(updates))}
+    control = np.array([key, tasks, len(inputs)], np.int64)
+    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(
+        control, *inputs, *updates
+    )

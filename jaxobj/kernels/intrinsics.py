@@ -1,0 +1,89 @@
+"""The few machine operations that Numba has no name for."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_INT32, _WORD = ir.IntType(32), ir.IntType(64)
+
+
+def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start loading `array.flat[index]` into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(_element(context, builder, array, *args), cgutils.voidptr_t)
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[_INT32] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], function_type)
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+
+    return types.void(array, types.uint64), emit
+
+
+@intrinsic
+def add_vector(_: Any, array: Any, index: Any, values: Any) -> Any:
+    """Add a tuple of float64 to the entries from `array.flat[index]`, in one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector_type = ir.VectorType(ir.DoubleType(), len(values))
+        vector = vector_type(ir.Undefined)
+        for lane, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
+            vector = builder.insert_element(vector, value, _INT32(lane))
+        address = _element(context, builder, array, *args[:2])
+        address = builder.bitcast(address, vector_type.as_pointer())
+        builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
+
+    return types.void(array, types.uint64, values), emit
+
+
+@intrinsic
+def atomic_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Add to an int64 entry that threads share, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _element(context, builder, array, *args[:2])
+        return builder.atomic_rmw("add", address, args[2], "acq_rel")
+
+    return types.int64(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def pointer(_: Any, address: Any) -> Any:
+    """An integer address as a `void*`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), emit
+
+
+@intrinsic
+def call_address(_: Any, function: Any, argument: Any) -> Any:
+    """Call the C function at an address; it takes and returns one word."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        callee = builder.inttoptr(args[0], ir.FunctionType(_WORD, [_WORD]).as_pointer())
+        return builder.call(callee, [args[1]])
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def symbol_address(_: Any, name: Any) -> Any:
+    """The address of a symbol. It is resolved on loading, so cached code stays valid."""
+    if not isinstance(name, types.StringLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        function_type = ir.FunctionType(_WORD, [_WORD])
+        symbol = cgutils.get_or_insert_function(builder.module, function_type, name.literal_value)
+        return builder.ptrtoint(symbol, _WORD)
+
+    return types.int64(name), emit

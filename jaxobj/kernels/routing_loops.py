@@ -1,0 +1,155 @@
+"""Numba loops that keep, for each node, the list of its rows, and that walk finished trees.
+
+Rows are cut into shards, so that one shard's lists stay in the cache and fit in 16 bits.
+`order[shard]` lists a shard's rows, and `spans[lane, node, shard]` is the start and stop of a
+node's part of it. Lane 0 holds the rows that are summed, and lane 1 those that are only routed.
+Unsigned indices spare Numba its test for negative ones.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import uint32, uint64
+from numba.extending import register_jitable
+
+_WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
+
+
+@register_jitable
+def share(task: int, tasks: int, size: int) -> tuple[int, int]:
+    """A task's even part of `range(size)`."""
+    return size * task // tasks, size * (task + 1) // tasks
+
+
+@register_jitable
+def reserve(task: int, tasks: int, memory: Any) -> None:
+    """Nothing: unlike `jnp.empty`, this leaves the pages of its result untouched."""
+
+
+@register_jitable
+def list_rows(task: int, tasks: int, sizes: Any, node: Any, order: Any, spans: Any) -> None:
+    """Sort rows by `node`. With no `node` array every row is at the root."""
+    rows, roots, shard_rows = sizes[0], sizes[1], order.shape[1]
+    for shard in range(*share(task, tasks, len(order))):
+        listed, own = order[shard], node[shard * shard_rows : (shard + 1) * shard_rows]
+        count = max(0, min(shard_rows, rows - shard * shard_rows))
+        ends = np.zeros(roots + 2, np.int64)
+        if len(node) == 0:
+            ends[0] = ends[1] = count
+            for row in range(count):
+                listed[uint64(row)] = row
+        else:
+            for row in range(count):
+                ends[1 + (own[row] if 0 <= own[row] < roots else roots)] += 1
+            for group in range(roots):
+                ends[group + 1] += ends[group]
+            for row in range(count):
+                group = own[row] if 0 <= own[row] < roots else roots
+                listed[ends[group]] = row
+                ends[group] += 1
+        for group in range(roots):
+            spans[0, group, shard, 0] = ends[group - 1] if group else 0
+            spans[0, group, shard, 1] = ends[group]
+        spans[1, 0, shard, 0], spans[1, 0, shard, 1] = ends[roots - 1], count
+
+
+@register_jitable
+def _partition(listed: Any, column: Any, goes_left: Any, spare: Any) -> int:
+    """Move the rows that go left to the front, keeping their order, without a branch."""
+    lefts = uint64(0)
+    for position in range(uint64(len(listed))):
+        row = listed[uint64(position)]
+        listed[lefts] = spare[uint64(position) - lefts] = row
+        lefts += uint64(goes_left[column[row]])
+    for position in range(uint64(len(listed)) - lefts):
+        listed[lefts + uint64(position)] = spare[uint64(position)]
+    return np.int64(lefts)  # type: ignore[return-value]
+
+
+@register_jitable
+def route_rows(
+    task: int, tasks: int, level: Any, columns: Any, feature: Any, left: Any, goes_left: Any,
+    order: Any, spans: Any,
+) -> None:  # fmt: skip
+    """Divide the rows of each node that splits between its children."""
+    spare = np.empty(order.shape[1], order.dtype)
+    for shard in range(*share(task, tasks, len(order))):
+        for node in range(level[0], level[1]):
+            child = left[node]
+            if child == node:
+                continue
+            column = columns[feature[node], shard * order.shape[1] :]
+            for lane in range(2):
+                start, stop = spans[lane, node, shard, 0], spans[lane, node, shard, 1]
+                middle = start + _partition(
+                    order[shard, start:stop], column, goes_left[node], spare
+                )
+                spans[lane, child, shard, 0], spans[lane, child, shard, 1] = start, middle
+                spans[lane, child + 1, shard, 0], spans[lane, child + 1, shard, 1] = middle, stop
+
+
+@register_jitable
+def label_rows(
+    task: int, tasks: int, nodes: Any, left: Any, order: Any, spans: Any, leaf: Any
+) -> None:
+    """Write each row's leaf."""
+    for shard in range(*share(task, tasks, len(order))):
+        own = leaf[shard * order.shape[1] :]
+        for node in range(nodes[0]):
+            if node >= len(left) or left[node] == node:
+                for lane in range(2):
+                    start, stop = spans[lane, node, shard, 0], spans[lane, node, shard, 1]
+                    for row in order[shard, start:stop]:
+                        own[row] = node
+
+
+@register_jitable
+def _in_set(bits: Any, node: int, value: float) -> bool:
+    is_known = 0 <= value < 8 * bits.shape[1] - 1 and value == np.floor(value)
+    bit = int(value) + 1 if is_known else 0
+    return (bits[node, bit >> 3] >> (bit & 7)) & 1 == 1
+
+
+@register_jitable
+def _step(
+    block: Any, at: Any, feature: Any, threshold: Any, missing_left: Any, left: Any,
+    is_categorical: Any, bits: Any,
+) -> None:  # fmt: skip
+    """Move each row of a block one level down a tree."""
+    for row in range(uint64(len(block))):
+        node = at[uint64(row)]
+        value = block[uint64(row), uint32(feature[node])]
+        goes_right = (value >= threshold[node]) | ((value != value) & ~missing_left[node])
+        if bits.shape[1] and is_categorical[node]:
+            goes_right = not _in_set(bits, node, value)
+        at[uint64(row)] = left[node] + goes_right
+
+
+@register_jitable
+def sum_forest(
+    task: int, tasks: int, sizes: Any, values: Any, feature: Any, threshold: Any,
+    missing_left: Any, left: Any, is_categorical: Any, bits: Any, leaf_value: Any, total: Any,
+) -> None:  # fmt: skip
+    """Add up each row's leaves."""
+    trees, depth, outputs = sizes[0], sizes[1], total.shape[1]
+    at = np.empty(_WALKED_TOGETHER, np.uint32)
+    first, last = share(task, tasks, min(sizes[2], len(values)))
+    if task == 0:
+        total[sizes[2] :] = 0
+    for start in range(first, last, _WALKED_TOGETHER):
+        stop = min(last, start + _WALKED_TOGETHER)
+        block, sums = values[start:stop], total[start:stop]
+        sums[:] = 0
+        for t in range(trees):
+            at[:] = 0
+            for _ in range(depth):
+                _step(block, at, feature[t], threshold[t], missing_left[t], left[t],
+                      is_categorical[t], bits[t])  # fmt: skip
+            leaves = leaf_value[t]
+            if outputs == 1:
+                for row in range(uint64(len(block))):
+                    sums[uint64(row), 0] += leaves[at[uint64(row)], 0]
+                continue
+            for row in range(len(block)):
+                for output in range(uint64(outputs)):
+                    sums[row, uint64(output)] += leaves[at[row], uint64(output)]

@@ -1,0 +1,42 @@
+"""Losses that treat each column of `y` as an output of its own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.objectives.objective import Objective, objective
+from jaxobj.objectives.rows import Rows
+
+
+def as_vector(y: Any) -> Array:
+    """One row's labels; a table's columns, in their order."""
+    leaves = jax.tree.leaves(y)
+    return jnp.asarray(y) if leaves[0] is y else jnp.stack(leaves)
+
+
+def label_columns(rows: Rows) -> int | None:
+    shape = jax.eval_shape(jax.vmap(as_vector), rows.y).shape
+    return shape[1] if len(shape) > 1 else None
+
+
+def each_column(**options: Any) -> Callable[[Callable[..., Array]], Objective]:
+    """Like `objective`, for an elementwise loss: `[n, K]` labels give K outputs."""
+
+    def decorate(loss: Callable[..., Array]) -> Objective:
+        @functools.wraps(loss)
+        def summed(margin: Array, y: Any, **params: Any) -> Array:
+            y = as_vector(y)
+            if y.shape != jnp.shape(margin):
+                raise ValueError(
+                    f"`{loss.__name__}` needs a margin for each label, but a row of `y` has shape "
+                    f"{y.shape} and a row of the margin has {jnp.shape(margin)}."
+                )
+            return jnp.sum(loss(margin, y, **params))
+
+        return objective(summed, outputs=label_columns, **options)
+
+    return decorate

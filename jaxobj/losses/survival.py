@@ -1,0 +1,67 @@
+"""Accelerated failure time: log(time) = margin + scale · noise."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import log_ndtr
+
+from jaxobj.losses.classification import softplus
+from jaxobj.objectives.objective import objective
+
+
+def _extreme_log_cdf(z: Array) -> Array:
+    return jnp.where(z < -15, z, jnp.log(-jnp.expm1(-jnp.exp(jnp.clip(z, -16, 4)))))
+
+
+# The noise's log density, log distribution function and log survival function.
+_NOISES: dict[str, tuple[Any, Any, Any]] = {
+    "normal": (lambda z: -(z**2 + jnp.log(2 * jnp.pi)) / 2, log_ndtr, lambda z: log_ndtr(-z)),
+    "logistic": (
+        lambda z: -softplus(z) - softplus(-z),
+        lambda z: -softplus(-z),
+        lambda z: -softplus(z),
+    ),
+    "extreme": (lambda z: z - jnp.exp(z), _extreme_log_cdf, lambda z: -jnp.exp(z)),
+}
+
+
+def _interval(y: Any) -> tuple[Array, Array]:
+    if isinstance(y, Mapping) and y.keys() == {"lower", "upper"}:
+        return y["lower"], y["upper"]
+    if isinstance(y, Mapping) or jnp.shape(jnp.asarray(y)) != (2,):
+        raise ValueError("`aft` needs `y` as `(lower, upper)`, or with columns of those names.")
+    return y[0], y[1]
+
+
+def _is_interval(y: Any) -> Array:
+    lower, upper = _interval(y)
+    return (lower >= 0) & (lower < jnp.inf) & (upper >= lower) & (upper > 0)
+
+
+@objective(link=jnp.exp, labels=_is_interval)
+def aft(margin: Array, y: Any, *, scale: float = 1.0, noise: str = "normal") -> Array:
+    """The likelihood of a time between `y = (lower, upper)`.
+
+    Equal bounds are an exact time, `upper = inf` is right-censored and `lower = 0` left-censored.
+    `noise` is `"normal"`, `"logistic"` or `"extreme"`: log-normal, log-logistic or Weibull times.
+    """
+    if noise not in _NOISES:
+        raise ValueError(f"`noise` must be one of {list(_NOISES)}, not {noise!r}.")
+    log_pdf, log_cdf, log_sf = _NOISES[noise]
+    lower, upper = _interval(y)
+    is_exact, has_lower, has_upper = lower == upper, lower > 0, upper < jnp.inf
+    log_lower, log_upper = (
+        jnp.log(jnp.where(has_lower, lower, 1)),
+        jnp.log(jnp.where(has_upper, upper, 1)),
+    )
+    a = jnp.where(has_lower, log_lower - margin, 0) / scale
+    b = jnp.where(has_upper, log_upper - margin, 0) / scale
+    # The interval's mass is a difference; take it in whichever tail it is small.
+    is_high = ~has_upper | (has_lower & (a + b > 0))
+    whole = jnp.where(is_high, jnp.where(has_lower, log_sf(a), 0), log_cdf(b))
+    is_between = has_lower & has_upper & ~is_exact
+    beyond = jnp.where(is_between, jnp.where(is_high, log_sf(b), log_cdf(a)) - whole, -1)
+    mass = whole + jnp.where(is_between, jnp.log(-jnp.expm1(beyond)), 0)
+    return -jnp.where(is_exact, log_pdf(a) - jnp.log(scale) - log_lower, mass)

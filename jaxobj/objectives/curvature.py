@@ -1,0 +1,168 @@
+"""Judging a loss's own curvature, and finding a safe one, from the loss's behaviour alone.
+
+Margins, gradients and results here have the loss's own shape, `[rows]` or `[rows, outputs]`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.objectives.rows import Rows
+from jaxobj.objectives.search import line_search
+
+if TYPE_CHECKING:
+    from jaxobj.objectives.objective import Objective
+
+_HELPED_SHARE, _FLAT_SHARE = 0.6, 0.01
+_FLAT_ENOUGH = 0.05  # of a row's slope: how near a minimum at infinity counts as reached
+KINK_WINDOW = 0.05  # of the typical distance: what `grad` averages a kink over
+
+
+def diagonal(h: Array) -> Array:
+    return jnp.diagonal(h, axis1=1, axis2=2) if h.ndim == 3 else h
+
+
+def like_hessian(curvature: Array, h: Array) -> Array:
+    """A diagonal curvature in the shape of `h`."""
+    return jax.vmap(jnp.diag)(curvature) if h.ndim == 3 else curvature
+
+
+def _any_output(flags: Array) -> Array:
+    return flags.reshape(len(flags), -1).any(1)
+
+
+def has_no_slope(objective: Objective, margin: Array, sample: Rows, all_gradients: Array) -> Array:
+    """Whether the loss is flat everywhere. A perfect fit has no slope, but has one nearby."""
+    shifts = jnp.asarray([side * 10.0**power for power in range(-3, 10, 2) for side in (-0.4, 0.7)])
+    nearby = jax.vmap(lambda shift: objective.row_gradients(margin + shift, sample))(shifts)
+    return ~jnp.any(all_gradients != 0) & ~jnp.any(abs(nearby) > 0)
+
+
+def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
+    """Whether the true curvature describes the loss.
+
+    It must be positive nearly wherever there is a slope, and negative nowhere. And most rows,
+    each taking half of its own Newton step, must end no worse off.
+    """
+    losses, g, h = objective.evaluate(margin, Rows(rows.y))
+    h, eps = diagonal(h), np.finfo(margin.dtype).eps
+    is_concave = h < -1000 * eps * (rows.mean(abs(h))[None] + eps * abs(g))
+    is_flat = (h <= 0) & (abs(g) > 1000 * eps * rows.mean(abs(g))[None])
+    step = jnp.where(h > 0, -g / h, 0) / 2
+    tolerance = 16 * eps * (abs(losses) + rows.mean(abs(losses)))
+    is_helped = objective.row_losses(margin + step, Rows(rows.y)) <= losses + tolerance
+    concave, flat, helped = (
+        rows.mean(_any_output(flags).astype(margin.dtype))
+        for flags in (is_concave, is_flat, is_helped)
+    )
+    return (concave == 0) & (flat <= _FLAT_SHARE) & (helped >= _HELPED_SHARE)
+
+
+def _slopes_after(objective: Objective, margin: Array, y: Any, shift: Array) -> Array:
+    """Each output's slope after it, and it alone, has moved by `shift`."""
+
+    def row(margin: Array, y: Any, shift: Array) -> Array:
+        if margin.ndim == 0:
+            return jax.grad(objective)(margin + shift, y)
+        moved = margin[None] + jnp.diag(shift)
+        return jnp.diagonal(jax.vmap(jax.grad(objective), (0, None))(moved, y))
+
+    return jax.vmap(row)(margin, y, jnp.broadcast_to(shift, margin.shape))
+
+
+def newton_unit(objective: Objective, margin: Array, rows: Rows) -> Array:
+    """For each output, the power of ten that a row's curvature comes in; 1 if it is near 1.
+
+    Where the curvature has a peak, that is what counts: a rare class does not change the
+    logistic loss's unit.
+    """
+    step = -(-len(margin) // 128)
+    margin, rows = (
+        jax.tree.map(lambda x: x[::step], (margin, rows)) if rows.weight is None else (margin, rows)
+    )
+
+    def curvature_after(shift: Array) -> Array:
+        return jax.jvp(
+            lambda s: _slopes_after(objective, margin, rows.y, s), (shift,), (1 + 0 * shift,)
+        )[1]
+
+    curvatures = jax.lax.map(curvature_after, jnp.arange(-20, 21, 2, dtype=margin.dtype))
+    peak = curvatures.max(0)
+    has_peak = peak > 2 * jnp.maximum(curvatures[0], curvatures[-1])
+    typical = rows.mean(jnp.where(has_peak, peak, curvatures[len(curvatures) // 2]))
+    is_odd = ((typical > 0) & (typical < 0.05)) | ((typical > 20) & (typical < jnp.inf))
+    return jnp.where(is_odd, 10 ** jnp.floor(jnp.log10(typical / 0.15)), 1)
+
+
+def _distances(
+    objective: Objective, margin: Array, y: Any, g: Array, guess: Array, **effort: int
+) -> Array:
+    """How far each row and output is from its own minimum."""
+    downhill = -jnp.sign(g)
+
+    def slope(distance: Array) -> Array:
+        return downhill * _slopes_after(
+            objective, margin, y, downhill * distance
+        ) + _FLAT_ENOUGH * abs(g)
+
+    return line_search(slope, jnp.broadcast_to(guess, margin.shape), **effort)
+
+
+def typical_distance(objective: Objective, margin: Array, rows: Rows) -> Array:
+    """For each output, how far a typical row with a slope is from its own minimum.
+
+    The mean is taken of square roots, so that neither outliers nor exact fits decide it.
+    """
+    g = objective.row_gradients(margin, Rows(rows.y))
+    distance = _distances(objective, margin, rows.y, g, jnp.ones((), g.dtype), octaves=64, polish=4)
+    counts = ((distance > 0) & (distance < 2.0**62)).astype(g.dtype)
+    typical = (rows.mean(counts * jnp.sqrt(distance)) / rows.mean(counts)) ** 2
+    return jnp.where(typical > 0, typical, 1)
+
+
+def secant_curvature(
+    objective: Objective, margin: Array, rows: Rows, g: Array, typical: Array, *, own_distance: bool
+) -> Array:
+    """A positive curvature for each row, from its unweighted gradient `g`.
+
+    It is the change in slope across the typical distance either side or, if more, the curvature
+    that makes the row's Newton step that long. With `own_distance`, a row that is further than
+    that from its minimum may step all the way to it.
+    """
+    typical = typical[None]
+    reach = typical
+    if own_distance:
+        distance = _distances(objective, margin, rows.y, g, 256 * typical, octaves=8, polish=2)
+        reach = jnp.maximum(distance, typical)
+    ahead, behind = (_slopes_after(objective, margin, rows.y, s * typical) for s in (1, -1))
+    across = (ahead - behind) / (2 * typical)
+    return jnp.maximum(abs(g) / reach, jnp.where(across < jnp.inf, across, 0))
+
+
+def safe_derivatives(
+    objective: Objective, margin: Array, rows: Rows, g: Array, h: Array
+) -> tuple[Array, Array]:
+    """The true `g` and `h` where they are sound, and else the secant; both in the loss's unit."""
+    sample, index = rows.sample()
+
+    def sound() -> tuple[Array, Array]:
+        unit = newton_unit(objective, margin[index], sample)
+        return jnp.maximum(h, 0) if h.ndim < 3 else h, unit
+
+    def secant() -> tuple[Array, Array]:
+        typical = typical_distance(objective, margin[index], sample)
+        plain = objective.row_gradients(margin, Rows(rows.y))
+        curvature = rows.weighted(
+            secant_curvature(objective, margin, rows, plain, typical, own_distance=True)
+        )
+        return like_hessian(curvature, h), rows.mean_of_weighted(curvature)
+
+    h, unit = jax.lax.cond(newton_is_sound(objective, margin[index], sample), sound, secant)
+    unit = jnp.where(unit > 0, unit, 1)
+    unit = unit.min() if h.ndim == 3 else unit[None]
+    return g / unit, h / unit

@@ -1,0 +1,100 @@
+"""The constant margin that minimises a loss."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.control import only_if, with_tangent_of
+from jaxobj.objectives.curvature import KINK_WINDOW, newton_is_sound, typical_distance
+from jaxobj.objectives.rows import Rows
+from jaxobj.objectives.search import backtrack, line_search, minimiser_shift, solve_symmetric
+
+if TYPE_CHECKING:
+    from jaxobj.objectives.objective import Objective
+
+_MOST_STEPS = 50
+_LABELS_TRIED = 128
+
+
+def _mean_loss(objective: Objective, rows: Rows, value: Array) -> Array:
+    return rows.mean_of_weighted(objective.row_losses(rows.at_constant(value), rows))
+
+
+def _best_start(objective: Objective, sample: Rows, start: Array) -> Array:
+    """`start`, or a label that does better: a non-convex loss has many valleys."""
+    starts = [start[None]]
+    for label in jax.tree.leaves(sample.y):
+        if label.shape[1:] == start.shape:
+            shifted = label.astype(start.dtype) - sample.at_constant(0 * start)
+            starts.append(shifted[:: -(-len(label) // _LABELS_TRIED)])
+    candidates = jnp.concatenate(starts)
+    losses = jax.vmap(lambda value: _mean_loss(objective, sample, value))(candidates)
+    return candidates[jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))]
+
+
+def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> Array:
+    """Newton's method for as long as it keeps its promises, and a line search when it does not."""
+
+    def loss(flat: Array, rows: Rows = rows) -> Array:
+        return _mean_loss(objective, rows, flat.reshape(start.shape))
+
+    def gradient(flat: Array) -> Array:
+        margin = rows.at_constant(flat.reshape(start.shape))
+        return rows.mean_of_weighted(objective.row_gradients(margin, rows)).ravel()
+
+    def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, stalls, value = state
+        losses, g = (
+            objective.row_losses(rows.at_constant(value.reshape(start.shape)), rows),
+            gradient(value),
+        )
+        before = rows.mean_of_weighted(losses)
+        noise = 8 * np.finfo(value.dtype).eps * rows.mean_of_weighted(abs(losses))
+        step = -solve_symmetric(jax.hessian(loss)(value, sample), g)
+        promised, after = -(g * step).sum() / 2, loss(value + step)
+        is_kept = (promised > 0) & (abs(before - after - promised) <= promised / 2 + noise)
+
+        def search() -> tuple[Array, Array]:
+            downhill = -jnp.sign(g)
+            distance = line_search(
+                lambda t: downhill * gradient(value + downhill * t),
+                jnp.ones_like(g),
+                octaves=100,
+                polish=10,
+            )
+            step = backtrack(
+                lambda s: ~(loss(value + s[0]) <= before + noise)[None], (downhill * distance)[None]
+            )[0]
+            return step, loss(value + step)
+
+        step, after = only_if(~is_kept, search, (step, after))
+        return count + 1, jnp.where(before - after > noise, 0, stalls + 1), value + step
+
+    def is_unfinished(state: tuple[Any, ...]) -> Array:
+        return (state[0] < _MOST_STEPS) & (state[1] < 2)
+
+    return lax.while_loop(is_unfinished, improve, (0, 0, start.ravel()))[2].reshape(start.shape)
+
+
+def _shift(objective: Objective, rows: Rows, value: Array) -> Array:
+    frozen, sample, value = lax.stop_gradient((objective, rows.sample()[0], value))
+    margin = sample.at_constant(value)
+    window = KINK_WINDOW * typical_distance(frozen, margin, sample)
+    window = jnp.where(newton_is_sound(frozen, margin, sample), 0, window)
+
+    def totals(flat: Array) -> Array:
+        return _mean_loss(objective, rows, flat.reshape(value.shape))[None]
+
+    return minimiser_shift(totals, value.reshape(1, -1), window.ravel()).reshape(value.shape)
+
+
+def find_intercept(objective: Objective, rows: Rows, start: Array) -> Array:
+    frozen, fixed = lax.stop_gradient((objective, rows))
+    sample, _ = fixed.sample()
+    value = _minimise(frozen, fixed, sample, _best_start(frozen, sample, start))
+    return with_tangent_of(_shift, value, objective, rows, value)

@@ -1,0 +1,59 @@
+"""A loss's named arguments: which are traced, and which are part of the program."""
+
+import functools
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxobj.pytree import is_traced
+
+
+def unwrap_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """A keyword `partial` as its function and keywords, so that a fresh one does not recompile."""
+    if isinstance(function, functools.partial) and not function.args:
+        return function.func, dict(function.keywords)
+    return function, {}
+
+
+def named_arguments(function: Callable[..., Any], skip: int) -> dict[str, Any]:
+    """The arguments after the first `skip`, with their defaults. `**` stands for `**kwargs`."""
+    return {
+        "**" if p.kind is p.VAR_KEYWORD else p.name: p.default
+        for p in list(inspect.signature(function).parameters.values())[skip:]
+        if p.kind not in (p.VAR_POSITIONAL, p.POSITIONAL_ONLY)
+    }
+
+
+def normalise(value: Any, previous: Any) -> Any:
+    """Lists of floats become arrays, and `delta=2` a float where `delta` was a float before."""
+    if isinstance(value, list | tuple) and value and is_traced(value[0]) and not np.ndim(value[0]):
+        return jnp.asarray(value)
+    if isinstance(value, list | tuple) and all(isinstance(v, numbers.Real) for v in value):
+        is_shape = isinstance(value, tuple) and all(isinstance(v, int) for v in value)
+        return value if is_shape and not is_dynamic(previous) else np.asarray(value, float)
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        return float(value) if is_dynamic(previous) else int(value)
+    return float(value) if isinstance(value, np.floating) else value
+
+
+def is_dynamic(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    is_numeric = [isinstance(leaf, float | np.ndarray | jax.Array) for leaf in leaves]
+    return any(is_numeric) and all(
+        isinstance(leaf, int | float | np.ndarray | jax.Array) for leaf in leaves
+    )
+
+
+def call_with(function: Callable[..., Any], *arguments: Any, available: dict[str, Any]) -> Any:
+    """Call `function`, adding whichever `available` values it names as keyword-only arguments."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # built-in callables have no signature
+        return function(*arguments)
+    wanted = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in available]
+    return function(*arguments, **{name: available[name] for name in wanted})

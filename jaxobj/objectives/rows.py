@@ -1,0 +1,129 @@
+"""What a loss sees of each row besides its margin: labels, a weight and an offset."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.arrays import along_rows, count_rows, floats, numbers, require_rows, row_weights
+from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.kernels.sharding import RowShards
+from jaxobj.pytree import pytree, static
+
+SAMPLE_SIZE = 1024
+
+
+@pytree
+class Rows:
+    y: Any
+    weight: Array | None = None
+    offset: Array | None = None
+    shards: RowShards | None = static(default=None)
+
+    def __len__(self) -> int:
+        return len(jax.tree.leaves(self.y)[0])
+
+    def shifted(self, margin: Array) -> Array:
+        """`margin`, plus the offset. A `[rows]` offset moves every output."""
+        if self.offset is None:
+            return margin
+        return margin + (along_rows(self.offset, margin) if self.offset.ndim == 1 else self.offset)
+
+    def at_constant(self, value: Array) -> Array:
+        return self.shifted(jnp.broadcast_to(value, (len(self), *value.shape)))
+
+    def weighted(self, values: Array) -> Array:
+        """`values` times the weights. Weight 0 gives 0, whatever the value."""
+        if self.weight is None:
+            return values
+        weight = along_rows(self.weight, values)
+        return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
+
+    def mean_of_weighted(self, values: Array) -> Array:
+        return values.sum(0) / (float(len(values)) if self.weight is None else self.weight.sum())
+
+    def mean(self, values: Array) -> Array:
+        return self.mean_of_weighted(self.weighted(values))
+
+    def sample(self) -> tuple["Rows", Array]:
+        """A few rows that stand for all of them, and their positions."""
+        if len(self) <= SAMPLE_SIZE:
+            return self, jnp.arange(len(self))
+        if self.weight is None:
+            index = jnp.asarray(_sample_points() * len(self), jnp.int32)
+        else:
+            weight = lax.stop_gradient(self.weight)
+            index = on_kernel(_by_weight, weight, shards=self.shards, in_rows=0)
+        return jax.tree.map(lambda x: x[index], Rows(self.y, None, self.offset)), index
+
+
+def _sample_points() -> np.ndarray:
+    """One point in each equal part of [0, 1), jittered so that no period in the rows matters."""
+    parts = np.arange(SAMPLE_SIZE)
+    return (parts + (0.5 + parts**2 * 0.6180339887) % 1) / SAMPLE_SIZE
+
+
+def _by_weight(kernel: Kernel, weight: Array) -> Array:
+    running = jnp.cumsum(weight.astype(kernel.wide))
+    totals, device = running[-1:], 0
+    if kernel.axis is not None:
+        totals, device = lax.all_gather(running[-1], kernel.axis), lax.axis_index(kernel.axis)
+    before = jnp.cumsum(totals)[device] - totals[device]
+    passed = jnp.searchsorted(before + running, _sample_points() * totals.sum(), side="right")
+    return kernel.across_devices(passed).astype(jnp.int32)
+
+
+def _label_array(value: Any, name: str) -> Any:
+    array = numbers(value, name)
+    if array.dtype.kind not in "biu":
+        return floats(array, name)
+    # Narrow and unsigned integers would wrap around in expressions such as `2 * y - 1`.
+    wanted = jax.dtypes.canonicalize_dtype(np.int64)
+    if isinstance(array, np.ndarray) and not np.can_cast(array.dtype, wanted):
+        limits = np.iinfo(wanted)
+        if array.min(initial=0) < limits.min or array.max(initial=0) > limits.max:
+            return floats(array, name)
+    return array if array.dtype == wanted else array.astype(wanted)
+
+
+def read_labels(y: Any, name: str = "y") -> Any:
+    """`y` as a pytree of arrays. A table becomes an ordered dict of its columns."""
+    if hasattr(y, "columns") and not isinstance(y, Mapping):
+        from jaxobj.data.tables import as_table
+
+        columns = as_table(y).iter_columns()
+        y = collections.OrderedDict((str(column.name), column.to_numpy()) for column in columns)
+    if isinstance(y, Mapping):
+        kind = collections.OrderedDict if isinstance(y, collections.OrderedDict) else dict
+        return kind((key, read_labels(value, f"{name}[{key!r}]")) for key, value in y.items())
+    if isinstance(y, tuple) and y and not np.isscalar(y[0]):
+        parts = [read_labels(value, f"{name}[{index}]") for index, value in enumerate(y)]
+        return type(y)(*parts) if hasattr(y, "_fields") else tuple(parts)
+    return _label_array(y, name)
+
+
+def read_offset(offset: Any, rows: int, reference: str, shape: tuple[int, ...]) -> Array | None:
+    if offset is None:
+        return None
+    offset = floats(offset, "offset")
+    require_rows(offset, "offset", rows, reference)
+    if offset.shape[1:] not in ((), shape):
+        raise ValueError(f"`offset` must have shape {(rows, *shape)}, not {offset.shape}.")
+    return offset
+
+
+def read_rows(y: Any, sample_weight: Any) -> Rows:
+    y = read_labels(y)
+    leaves = jax.tree.leaves_with_path(y)
+    if not leaves:
+        raise ValueError("`y` holds no labels.")
+    names = [f"y{jax.tree_util.keystr(path)}" for path, _ in leaves]
+    rows = count_rows(leaves[0][1], names[0])
+    for name, (_, leaf) in zip(names, leaves, strict=True):
+        require_rows(leaf, name, rows, names[0])
+    return Rows(y, row_weights(sample_weight, rows, "y"))

@@ -1,0 +1,1 @@
+"""From gradients and Hessians to leaf weights, gains and the best split."""

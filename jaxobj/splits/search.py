@@ -1,0 +1,256 @@
+"""`split_gains` and `best_split`: every candidate of every feature, in one call."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.arrays import along_rows, numbers, require_rows, whole_number
+from jaxobj.data.binning import BinnedData, bin_features
+from jaxobj.data.features import learn_features
+from jaxobj.data.schema import Schema
+from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.kernels.sharding import row_shards, with_rows_on
+from jaxobj.memory import require_memory
+from jaxobj.pytree import pytree
+from jaxobj.splits.candidates import best_binned, block_candidates, sorted_candidates
+from jaxobj.splits.newton import Regularizers
+from jaxobj.splits.scan import Choice, Search, first_maximum
+from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.status import Fault, Status, first_fault, flag, flag_rows, raise_if_known
+
+_EXACT_CELLS = 2**21  # sorted at a time
+
+
+@pytree
+class SplitGains:
+    """`[features, candidates]` arrays. A candidate that is not allowed has gain −inf.
+
+    Candidate 0, whose threshold is −inf, parts missing values from present ones. The candidates
+    of a categorical feature send left the categories whose leaf weight is below the threshold.
+    """
+
+    gain: Array
+    threshold: Array
+    missing_left: Array
+    status: Status
+
+
+@pytree
+class Split:
+    """`x[feature] < threshold` goes left. Without a positive gain, `found` is false.
+
+    For a categorical feature the threshold is NaN, and code `c` goes left if `left_categories[c]`.
+    """
+
+    found: Array
+    feature: Array
+    threshold: Array
+    missing_left: Array
+    gain: Array
+    left_weight: Array
+    right_weight: Array
+    left_categories: Array
+    status: Status
+
+
+def _histograms(kernel: Kernel, data: BinnedData, stats: Any, node: Any, nodes: int) -> Array:
+    histograms = kernel.histograms(
+        data.stored, data.layout, stats, node, roots=nodes, width=nodes, nodes=nodes
+    )
+    return histograms.read(0, 0, nodes)
+
+
+def _binned_gains(
+    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Array, ...]:
+    histograms, parts = _histograms(kernel, data, stats, node, nodes), []
+    width = data.thresholds.shape[1] - 1
+    for _, own, candidates, _ in block_candidates(kernel, data, histograms, search):
+        gain, missing_left = jax.vmap(own.gains)(candidates)
+        padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))
+        filled = zip((gain, candidates.threshold, missing_left), (-np.inf, np.nan, 0), strict=True)
+        parts.append([jnp.pad(x, padding, constant_values=fill)[..., :width] for x, fill in filled])
+    order = np.argsort([feature for block in data.blocks for feature in block.features])
+    return tuple(jnp.concatenate(field, axis=1)[:, order] for field in zip(*parts, strict=True))
+
+
+def _binned_best(
+    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Choice, Array]:
+    choice, goes_left = best_binned(
+        kernel, data, _histograms(kernel, data, stats, node, nodes), search
+    )
+    has_categories = any(block.is_categorical for block in data.blocks)
+    return choice, goes_left[:, 1 : None if has_categories else 1] & jnp.isnan(choice.threshold)[
+        :, None
+    ]
+
+
+def _each_exact_group(
+    kernel: Kernel, X: Array, stats: Any, node: Any, nodes: int, action: Any
+) -> tuple[Any, Array]:
+    """`action(candidates)` for `[nodes, groups]` of features, and each group's first feature."""
+    rows, features = X.shape
+    groups = -(-features // max(2, _EXACT_CELLS // rows))
+    size = -(-features // groups)
+    columns = jnp.pad(X.T, ((0, groups * size - features), (0, 0)), constant_values=jnp.nan)
+    joined = jnp.concatenate([column.T for column in stats])
+
+    def in_node(index: Array) -> Any:
+        is_member = jnp.full((1, rows), True) if node is None else (node == index)[None]
+        own = jnp.where(is_member, joined, 0)
+        return lax.map(
+            lambda keys: action(
+                sorted_candidates(kernel, jnp.where(is_member, keys, jnp.nan), own)
+            ),
+            columns.reshape(groups, size, rows),
+        )
+
+    return lax.map(in_node, jnp.arange(nodes)), size * jnp.arange(groups, dtype=jnp.int32)
+
+
+def _exact_gains(
+    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Array, ...]:
+    def action(candidates: Any) -> Any:
+        gain, missing_left = search.gains(candidates)
+        return gain[:, :-1], candidates.threshold[:, :-1], missing_left[:, :-1]
+
+    fields, _ = _each_exact_group(kernel, X, stats, node, nodes, action)
+    return tuple(field.reshape(nodes, -1, len(X))[:, : X.shape[1]] for field in fields)
+
+
+def _exact_best(
+    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Choice, Array]:
+    choices, firsts = _each_exact_group(kernel, X, stats, node, nodes, search.best)
+    choices = choices._replace(feature=choices.feature + firsts[None])
+    best = jax.vmap(lambda own: jax.tree.map(lambda x: x[first_maximum(own.gain)], own))(choices)
+    return best, jnp.zeros((nodes, 0), bool)
+
+
+@functools.partial(jax.jit, static_argnames=("nodes", "wants_all"))
+def _search(
+    data: Any, g: Array, h: Array, node: Any, rules: Regularizers, nodes: int, wants_all: bool
+) -> Any:
+    channels, is_binned = Channels.of(g, h), isinstance(data, BinnedData)
+    statuses = [rules.status(channels.is_full), *([data.status] if is_binned else [])]
+    if node is not None:
+        statuses.append(flag_rows(Fault.NODE, node >= nodes))
+        g, h = (jnp.where(along_rows(node >= 0, x), x, 0) for x in (g, h))
+    statuses.append(stats_status(g, h))
+    stats = as_columns(g, h)
+    if wants_all:  # count the rows too, since a side's other sums may all be zero
+        stats = stats[0], jnp.pad(stats[1], ((0, 0), (0, 1)), constant_values=1)
+    if is_binned:
+        function = _binned_gains if wants_all else _binned_best
+        placement = dict(shards=data.shards, in_rows=(data.row_axes(), 0, 0, None))
+    else:
+        function, placement = _exact_gains if wants_all else _exact_best, {}
+    search = Search(rules, channels, has_missing=not is_binned or data.has_missing)
+    result = on_kernel(function, data, stats, node, search, nodes=nodes, **placement)
+    gain = result[0] if wants_all else result[0].gain
+    status = first_fault(*statuses, flag(Fault.OVERFLOW, jnp.any(gain == jnp.inf)))
+    result = status.poison(result if node is not None else jax.tree.map(lambda x: x[0], result))
+    if wants_all:
+        return SplitGains(*result, status)
+    choice, categories = result
+    weights = [w if g.ndim == 2 else w[..., 0] for w in (choice.left_weight, choice.right_weight)]
+    return Split(
+        choice.gain > 0, choice.feature, choice.threshold, choice.missing_left, choice.gain,
+        weights[0], weights[1], categories, status,
+    )  # fmt: skip
+
+
+def _read_features(X: Any, max_bins: int | None) -> tuple[Any, Schema]:
+    if not isinstance(X, BinnedData) and max_bins is not None:
+        X = bin_features(X, max_bins=max_bins)
+    if isinstance(X, BinnedData):
+        return X.anonymous(), X.schema
+    values, schema = learn_features(X, None, None)
+    if any(schema.categorical) or row_shards(values):
+        raise ValueError(
+            "The exact search takes neither categorical columns nor sharded rows. Pass `max_bins`."
+        )
+    return schema.to_working(values), schema
+
+
+def _read_nodes(node: Any, num_nodes: int | None, rows: int) -> tuple[Any, int]:
+    if (node is None) != (num_nodes is None):
+        raise ValueError("Pass `node` and `num_nodes` together.")
+    if node is None:
+        return None, 1
+    node = numbers(node, "node")
+    require_rows(node, "node", rows, "X")
+    if node.ndim != 1 or node.dtype.kind not in "biu":
+        raise TypeError(f"`node` must be one integer for each row, not {node.dtype}{node.shape}.")
+    return node.astype(np.int32), whole_number(num_nodes, "num_nodes", 1, 2**24)
+
+
+def _run(
+    X: Any, gradient: Any, hessian: Any, max_bins: int | None, node: Any, num_nodes: int | None,
+    rules: Regularizers, *, wants_all: bool,
+) -> Any:  # fmt: skip
+    data, schema = _read_features(X, max_bins)
+    g, h = read_stats(gradient, hessian)
+    require_rows(g, "gradient", len(data), "X")
+    node, nodes = _read_nodes(node, num_nodes, len(data))
+    if isinstance(data, BinnedData):
+        g, h, node = with_rows_on(data.shards, (g, h, node))
+        needed = 20 * nodes * data.layout.size * Channels.of(g, h).count
+    else:
+        needed = 9 * nodes * data.size * wants_all
+    require_memory(needed, "The search", "Lower `num_nodes`, or pass a low `max_bins`.")
+    result = _search(data, g, h, node, rules, nodes, wants_all)
+    raise_if_known(result.status)
+    feature = np.arange(len(schema))[:, None] if wants_all else result.feature
+    return dataclasses.replace(result, threshold=schema.to_user_units(result.threshold, feature))
+
+
+def split_gains(
+    X: Any,
+    gradient: Any,
+    hessian: Any,
+    *,
+    max_bins: int | None = None,
+    node: Any = None,
+    num_nodes: int | None = None,
+    reg_lambda: Any = 1.0,
+    gamma: Any = 0.0,
+    reg_alpha: Any = 0.0,
+    max_delta_step: Any = 0.0,
+    min_child_weight: Any = 0.0,
+) -> SplitGains:
+    """The gain of every candidate split of every feature.
+
+    `X` is an array, a table or `BinnedData`. Unless it is binned, or `max_bins` is given, there
+    is a candidate between every two distinct values. `node` gives each row's node, below
+    `num_nodes` (negative: no node), and adds a leading axis to the results.
+    """
+    rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight)
+    return _run(X, gradient, hessian, max_bins, node, num_nodes, rules, wants_all=True)
+
+
+def best_split(
+    X: Any,
+    gradient: Any,
+    hessian: Any,
+    *,
+    max_bins: int | None = None,
+    node: Any = None,
+    num_nodes: int | None = None,
+    reg_lambda: Any = 1.0,
+    gamma: Any = 0.0,
+    reg_alpha: Any = 0.0,
+    max_delta_step: Any = 0.0,
+    min_child_weight: Any = 0.0,
+) -> Split:
+    """The best of `split_gains`. Ties go to the lowest feature, then the lowest threshold."""
+    rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight)
+    return _run(X, gradient, hessian, max_bins, node, num_nodes, rules, wants_all=False)

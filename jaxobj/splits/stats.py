@@ -1,0 +1,52 @@
+"""Per-row gradients and Hessians, as the channels that kernels add up."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.arrays import count_rows, floats
+from jaxobj.splits.newton import Sums
+from jaxobj.status import Fault, Status, first_fault, flag_rows
+
+
+class Channels(NamedTuple):
+    """Each output's gradient comes first, then the Hessian's entries."""
+
+    outputs: int
+    is_full: bool
+
+    @classmethod
+    def of(cls, g: Any, h: Any) -> "Channels":
+        return cls(g.shape[1] if g.ndim == 2 else 1, h.ndim == 3)
+
+    @property
+    def count(self) -> int:
+        return self.outputs + self.outputs ** (1 + self.is_full)
+
+    def unpack(self, sums: Array) -> Sums:
+        g, h = sums[: self.outputs], sums[self.outputs : self.count]
+        return Sums(g, h.reshape(self.outputs, self.outputs) if self.is_full else h)
+
+
+def as_columns(g: Array, h: Array) -> tuple[Array, Array]:
+    return g.reshape(len(g), math.prod(g.shape[1:])), h.reshape(len(h), math.prod(h.shape[1:]))
+
+
+def read_stats(gradient: Any, hessian: Any, suffix: str = "") -> tuple[Array, Array]:
+    g, h = floats(gradient, f"gradient{suffix}"), floats(hessian, f"hessian{suffix}")
+    if g.ndim == 0 or len(g):
+        count_rows(g, f"gradient{suffix}")
+    if g.ndim > 2 or h.shape not in (g.shape, g.shape + g.shape[1:]):
+        raise ValueError(
+            f"`gradient{suffix}` has shape {g.shape} and `hessian{suffix}` has {h.shape}. They "
+            "must be [n] and [n], or [n, K] and either [n, K] or [n, K, K]."
+        )
+    return g, h
+
+
+def stats_status(g: Array, h: Array) -> Status:
+    return first_fault(
+        flag_rows(Fault.GRADIENT, ~jnp.isfinite(g)), flag_rows(Fault.HESSIAN, ~jnp.isfinite(h))
+    )

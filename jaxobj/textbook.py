@@ -1,0 +1,97 @@
+"""The three formulae of second-order boosting, on per-row arrays."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.losses import as_objective
+from jaxobj.splits.newton import Regularizers, Sums, leaf_weight, split_gain
+from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.status import Status, first_fault, raise_if_known
+
+
+def compute_gradients(
+    y_true: Any,
+    y_pred: Any,
+    objective: Any = "squared_error",
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+) -> dict[str, Array]:
+    """Each row's `"gradient"` and `"hessian"`. `y_pred` is a margin: a logit for `"logistic"`."""
+    g, h = as_objective(objective).derivatives(
+        y_pred, y_true, sample_weight=sample_weight, offset=offset
+    )
+    return {"gradient": g, "hessian": h}
+
+
+def _column_sums(kernel: Kernel, columns: Array) -> Array:
+    return columns.astype(kernel.wide).sum(0).astype(columns.dtype)
+
+
+def _sums(g: Array, h: Array) -> Sums:
+    channels = Channels.of(g, h)
+    return channels.unpack(on_kernel(_column_sums, jnp.concatenate(as_columns(g, h), axis=1)))
+
+
+@jax.jit
+def _leaf_weight(g: Array, h: Array, rules: Regularizers) -> tuple[Array, Status]:
+    status = first_fault(rules.status(h.ndim == 3), stats_status(g, h))
+    return status.poison(leaf_weight(_sums(g, h), rules).reshape(g.shape[1:])), status
+
+
+@jax.jit
+def _split_gain(left: Any, right: Any, rules: Regularizers) -> tuple[Array, Status]:
+    status = first_fault(rules.status(left[1].ndim == 3), stats_status(*left), stats_status(*right))
+    sides = _sums(*left), _sums(*right)
+    parent = leaf_weight(jax.tree.map(jnp.add, *sides), rules)
+    gain = split_gain(*sides, parent, rules)[0] if len(left[0]) and len(right[0]) else -rules.gamma
+    return status.poison(gain), status
+
+
+def compute_leaf_weight(
+    gradient: Any,
+    hessian: Any,
+    reg_lambda: Any = 1.0,
+    *,
+    reg_alpha: Any = 0.0,
+    max_delta_step: Any = 0.0,
+) -> Array:
+    """`−G / (H + λ)` for the sums G and H over the rows; 0 unless `H + λ` is positive."""
+    rules = Regularizers.of(reg_lambda, 0.0, reg_alpha, max_delta_step, 0.0)
+    weight, status = _leaf_weight(*read_stats(gradient, hessian), rules)
+    raise_if_known(status)
+    return weight
+
+
+def compute_split_gain(
+    gradient_left: Any,
+    hessian_left: Any,
+    gradient_right: Any,
+    hessian_right: Any,
+    reg_lambda: Any = 1.0,
+    gamma: Any = 0.0,
+    *,
+    reg_alpha: Any = 0.0,
+    max_delta_step: Any = 0.0,
+) -> Array:
+    """`½ (score_left + score_right − score_parent) − γ`, with `score = G² / (H + λ)`.
+
+    A score is 0 unless `H + λ` is positive, so a split with an empty side gains `−γ`.
+    """
+    left = read_stats(gradient_left, hessian_left, "_left")
+    right = read_stats(gradient_right, hessian_right, "_right")
+    shapes = [[x.shape[1:] for x in side] for side in (left, right)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"A row of `gradient_left` and `hessian_left` has shapes {shapes[0]}, but a row of "
+            f"`gradient_right` and `hessian_right` has {shapes[1]}."
+        )
+    rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, 0.0)
+    gain, status = _split_gain(left, right, rules)
+    raise_if_known(status)
+    return gain

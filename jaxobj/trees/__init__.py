@@ -1,0 +1,1 @@
+"""Growing one tree from gradients and Hessians, and walking trees."""

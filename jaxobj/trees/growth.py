@@ -1,0 +1,172 @@
+"""Choosing a tree's splits, level by level, and scanning only the nodes that exist."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.data.binning import BinnedData
+from jaxobj.kernels.base import Histograms, Kernel, Level
+from jaxobj.splits.candidates import best_binned
+from jaxobj.splits.newton import Bounds
+from jaxobj.splits.scan import Choice, Search
+from jaxobj.trees.monotone import child_bounds, unbounded
+from jaxobj.trees.tree import Tree
+
+_SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
+_NOISE = 2.0**-40  # of the root's sums: what rounding can leave in a sibling found by subtraction
+
+
+class Sizes(NamedTuple):
+    """Room for the largest tree that the depth and the number of rows allow."""
+
+    depth: int
+    width: int  # of the widest level that is searched; a power of two
+    nodes: int
+
+    @classmethod
+    def of(cls, depth: int, rows: int) -> "Sizes":
+        leaves = min(2**depth, 2 ** max(1, (rows - 1).bit_length()))
+        return cls(depth, min(2 ** (depth - 1), leaves), 2 * leaves - 1)
+
+    def bytes(self, data: BinnedData, channels: int) -> int:
+        """Two levels of histograms, and the smaller siblings' before they are merged."""
+        return 20 * self.width * data.layout.size * channels
+
+
+class _Growth(NamedTuple):
+    histograms: Histograms
+    first: Array  # the current level is the nodes from `first` to `stop`
+    stop: Array
+    choices: Choice  # [nodes]
+    left: Array
+    goes_left: Array
+    bounds: Bounds | None
+
+
+def _put(arrays: Any, values: Any, start: Any) -> Any:
+    return jax.tree.map(
+        lambda a, v: lax.dynamic_update_slice_in_dim(a, v, start, 0), arrays, values
+    )
+
+
+def _take(arrays: Any, start: Any, count: int) -> Any:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, count), arrays)
+
+
+def _split_level(
+    kernel: Kernel, data: BinnedData, search: Search, sizes: Sizes, depth: Any, growth: _Growth
+) -> _Growth:
+    width = min(2**depth, sizes.width) if kernel.fixed_trips else sizes.width
+    fitting = max(1, _SCANNED_TOGETHER // (data.layout.size * search.channels.count))
+    chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
+    first, stop = growth.first, growth.stop
+
+    def scan(index: Any, found: tuple[Choice, Array]) -> tuple[Choice, Array]:
+        own = dataclasses.replace(search, bounds=_take(growth.bounds, first + index * chunk, chunk))
+        histograms = growth.histograms.read(depth, index * chunk, chunk)
+        return _put(found, best_binned(kernel, data, histograms, own), first + index * chunk)
+
+    found = growth.choices, growth.goes_left
+    steps = (stop - first + chunk - 1) // chunk
+    choices, goes_left = (
+        scan(0, found) if kernel.fixed_trips else lax.fori_loop(0, steps, scan, found)
+    )
+
+    own, ids = _take(choices, first, width), first + jnp.arange(width, dtype=jnp.int32)
+    splits = (ids < stop) & (own.gain > 0)
+    rank = jnp.cumsum(splits, dtype=jnp.int32)
+    splits &= stop + 2 * rank <= sizes.nodes
+    children = jnp.where(splits, stop + 2 * rank - 2, ids)
+    left, bounds = _put(growth.left, children, first), growth.bounds
+    if search.monotone is not None:
+        sign = search.monotone[own.feature]
+        below = child_bounds(_take(bounds, first, width), sign, own.left_weight, own.right_weight)
+        at = jnp.where(splits, children, len(left))[:, None] + jnp.arange(2)[None]
+        bounds = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), bounds, below)
+
+    is_lighter = choices.left_cover <= choices.right_cover
+    level = Level(depth, first, stop, choices.feature, left, goes_left, is_lighter)
+    next_width = min(2 * width, sizes.width)
+    histograms = growth.histograms.descend(level, next_width, depth == sizes.depth - 1)
+    next_stop = stop + 2 * splits.sum(dtype=jnp.int32)
+    return _Growth(histograms, stop, next_stop, choices, left, goes_left, bounds)
+
+
+def _as_tree(data: BinnedData, search: Search, sizes: Sizes, growth: _Growth, root: Array) -> Tree:
+    choices, left, goes_left = _take(
+        (growth.choices, growth.left, growth.goes_left), 0, sizes.nodes
+    )
+    is_split = left != jnp.arange(sizes.nodes)
+    children = jnp.where(is_split, left, sizes.nodes)[:, None] + jnp.arange(2)[None]
+
+    def by_node(at_root: Array, at_left: Array, at_right: Array) -> Array:
+        values = jnp.zeros((sizes.nodes, *at_root.shape), at_root.dtype).at[0].set(at_root)
+        return values.at[children].set(jnp.stack([at_left, at_right], axis=1), mode="drop")
+
+    is_categorical = is_split & jnp.isnan(choices.threshold)
+    bits = goes_left if any(block.is_categorical for block in data.blocks) else goes_left[:, :0]
+    return Tree(
+        feature=jnp.where(is_split, choices.feature, 0),
+        threshold=jnp.where(is_split, choices.threshold, jnp.nan),
+        missing_left=choices.missing_left | ~is_split,
+        left=left,
+        is_categorical=is_categorical,
+        left_categories=jnp.packbits(bits & is_categorical[:, None], axis=1, bitorder="little"),
+        value=by_node(search.weight(root), choices.left_weight, choices.right_weight),
+        gain=jnp.where(is_split, choices.gain, 0),
+        cover=by_node(search.cover(search.narrow(root)), choices.left_cover, choices.right_cover),
+        depth=sizes.depth,
+        schema=data.schema,
+    )
+
+
+def grow(
+    kernel: Kernel,
+    data: BinnedData,
+    stats: Any,
+    counts: Array | None,
+    search: Search,
+    *,
+    sizes: Sizes,
+) -> tuple[Tree, Array]:
+    """A tree with Newton weights, `[nodes, outputs]`, and each row's leaf.
+
+    Rows where `counts` is false must have zero `stats`; they are routed, and not summed.
+    """
+    room = sizes.nodes + sizes.width  # so that no slice of a level runs off the end
+    node = None if counts is None else counts.astype(jnp.int32) - 1
+    histograms = kernel.histograms(
+        data.stored, data.layout, stats, node, roots=1, width=sizes.width, nodes=room
+    )
+    sums = histograms.read(0, 0, 1)[0]
+    search = dataclasses.replace(search, noise=_NOISE * abs(sums).max(axis=1))
+
+    number, outputs = (
+        jnp.zeros(room, stats[0].dtype),
+        jnp.zeros_like(stats[0], shape=(room, stats[0].shape[1])),
+    )
+    flag, integer = jnp.zeros(room, bool), jnp.zeros(room, jnp.int32)
+    growth = _Growth(
+        histograms,
+        jnp.int32(0),
+        jnp.int32(1),
+        Choice(number, integer, number, flag, outputs, outputs, number, number),
+        jnp.arange(room, dtype=jnp.int32),
+        jnp.zeros((room, data.thresholds.shape[1]), bool),
+        None if search.monotone is None else unbounded(outputs),
+    )
+    if kernel.fixed_trips:
+        for depth in range(sizes.depth):
+            growth = _split_level(kernel, data, search, sizes, depth, growth)
+    else:
+        _, growth = lax.while_loop(
+            lambda state: (state[0] < sizes.depth) & (state[1].first < state[1].stop),
+            lambda state: (state[0] + 1, _split_level(kernel, data, search, sizes, *state)),
+            (np.int32(0), growth),
+        )
+    tree = _as_tree(data, search, sizes, growth, sums[:, data.blocks[0].width - 1])
+    return tree, growth.histograms.leaves(growth.left, growth.stop)

@@ -1,0 +1,64 @@
+"""Monotone constraints. Each node's weight stays in an interval that its ancestors have left it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.data.schema import Schema, column_position
+from jaxobj.splits.newton import Bounds
+from jaxobj.trees.tree import Tree
+
+
+def read_monotone(monotone: Any, schema: Schema, is_full: bool) -> Array | None:
+    """−1, 0 or 1 for each feature, from a sequence of those or from a dict by name or position."""
+    if monotone is None:
+        return None
+    if isinstance(monotone, Mapping):
+        given = {
+            column_position(k, schema.names, len(schema), "monotone"): v
+            for k, v in monotone.items()
+        }
+        monotone = [given.get(feature, 0) for feature in range(len(schema))]
+    signs = np.asarray(monotone)
+    if signs.shape != (len(schema),) or not np.isin(signs, (-1, 0, 1)).all():
+        raise ValueError(
+            f"`monotone` must give −1, 0 or 1 for each of the {len(schema)} features, or be a "
+            f"dict of those by column; got {monotone!r}."
+        )
+    for feature in np.flatnonzero((signs != 0) & schema.categorical):
+        raise ValueError(
+            f"`monotone` constrains {schema.label(int(feature))!r}, whose categories have no "
+            "order. Encode it as numbers."
+        )
+    if is_full and signs.any():
+        raise ValueError("`monotone` has no closed form with a full Hessian. Use a diagonal one.")
+    return jax.device_put(signs.astype(np.int8)) if signs.any() else None
+
+
+def unbounded(like: Array) -> Bounds:
+    return Bounds(jnp.full_like(like, -jnp.inf), jnp.full_like(like, jnp.inf))
+
+
+def child_bounds(bounds: Bounds, sign: Array, left: Array, right: Array) -> Bounds:
+    """`[nodes, 2, outputs]` bounds: the children's mean weight separates them from then on."""
+    middle, sign = ((left + right) / 2)[:, None], sign[:, None, None] * np.int8([[[1], [-1]]])
+    return Bounds(
+        jnp.where(sign < 0, middle, bounds.lower[:, None]),
+        jnp.where(sign > 0, middle, bounds.upper[:, None]),
+    )
+
+
+def constrain(tree: Tree, weight: Array, monotone: Array) -> Array:
+    """`[nodes, outputs]` weights, clipped from the root down so that the constraints hold."""
+    children = jnp.where(tree.is_leaf, len(weight), tree.left)[:, None] + jnp.arange(2)[None]
+
+    def down(_: Any, bounds: Bounds) -> Bounds:
+        left, right = (jnp.clip(weight[tree.left + side], *bounds) for side in range(2))
+        below = child_bounds(bounds, monotone[tree.feature], left, right)
+        return jax.tree.map(lambda old, new: old.at[children].set(new, mode="drop"), bounds, below)
+
+    return jnp.clip(weight, *lax.fori_loop(0, tree.depth, down, unbounded(weight)))

@@ -1,0 +1,110 @@
+"""Sending rows through trees, in batches of a few fixed sizes so that little is compiled."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj.arrays import constant
+from jaxobj.data.binning import BinnedData
+from jaxobj.data.features import match_features
+from jaxobj.kernels.base import Forest, Kernel
+from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.pytree import is_traced
+
+_BATCH_CELLS = 2**22
+
+
+def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int) -> Array:
+    return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
+
+
+def walk(values: Array, rows: Any, shards: RowShards | None, trees: Any, count: Any) -> Array:
+    """The sum of each row's leaves in the first `count` of `trees`."""
+    shape = (len(values), *trees.value.shape[trees.left.ndim :])
+    if trees.left.size == 0:
+        return jnp.zeros(shape, values.dtype)
+    forest = trees.forest()
+    forest = forest._replace(threshold=jax.lax.stop_gradient(forest.threshold))
+    return on_kernel(
+        _forest_sum, jax.lax.stop_gradient(values), forest, rows, count, depth=trees.depth,
+        shards=shards, in_rows=(0, None, None, None), out_rows=0,
+    ).reshape(shape)  # fmt: skip
+
+
+@functools.partial(jax.jit, static_argnames=("function", "shards"))
+def _apply(function: Any, owner: Any, values: Any, offset: Any, rows: Any, shards: Any) -> Any:
+    if isinstance(values, BinnedData):
+        values = values.values()
+    return function(owner, functools.partial(walk, values, rows, shards), offset)
+
+
+def _require_same_bins(data: BinnedData, trees: Any) -> None:
+    """Bins say which side of a threshold a value is on only if the threshold is one of theirs."""
+    fits = data.schema == trees.schema
+    if fits and not is_traced(data.thresholds, trees):
+        edges, trees = jax.device_get((data.thresholds, trees))
+        is_numeric = ~np.isnan(trees.threshold)
+        used = trees.threshold[is_numeric], trees.feature[is_numeric]
+        fits = all(np.isin(used[0][used[1] == f], edges[f]).all() for f in np.unique(used[1]))
+    if not fits:
+        raise ValueError(
+            "`X` is binned differently from the training data. Pass the raw rows, or "
+            "`training_bins.transform(rows)`."
+        )
+
+
+def read_rows_to_predict(X: Any, trees: Any) -> Any:
+    if isinstance(X, BinnedData):
+        _require_same_bins(X, trees)
+        return X
+    return match_features(X, trees.schema)
+
+
+def predict_rows(function: Callable[..., Any], owner: Any, X: Any, offset: Any, trees: Any) -> Any:
+    """`function(owner, walk, offset)` for the rows of `X`, where `walk(trees, count)` sums leaves.
+
+    `offset` is None, or a function that reads the offsets given the number of rows.
+    """
+    values = read_rows_to_predict(X, trees)
+    rows, schema = len(values), trees.schema
+    offset = offset and offset(rows)
+    if isinstance(values, BinnedData):
+        count, offset = constant(rows, np.int32), with_rows_on(values.shards, offset)
+        return _apply(function, owner, values.anonymous(), offset, count, values.shards)
+    shards = row_shards(values)
+    is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
+    if rows <= 1 or is_far or is_traced(values, offset, owner):
+        values, offset = with_rows_on(shards, (schema.to_working(values), offset))
+        return _apply(function, owner, values, offset, constant(rows, np.int32), shards)
+
+    values, offset = jax.device_get((values, offset))
+    size = min(max(1, _BATCH_CELLS // len(schema)), 8 ** -(-(rows - 1).bit_length() // 3))
+    results = []
+    for start in range(0, rows, size):
+        count = min(size, rows - start)
+        batch = (
+            schema.to_working(values[start : start + size]),
+            jax.tree.map(lambda x, s=start: x[s : s + size], offset),
+        )
+        batch = jax.device_put(jax.tree.map(lambda x: _padded(x, size), batch))
+        results.append(_apply(function, owner, *batch, constant(count, np.int32), None))
+        jax.block_until_ready(results[-2:-1])  # at most two batches are held at a time
+    if is_traced(results):
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:rows], *results)
+    return jax.device_put(
+        jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *jax.device_get(results))
+    )
+
+
+def _padded(array: np.ndarray, size: int) -> np.ndarray:
+    if len(array) == size:
+        return array
+    padded = np.zeros((size, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded

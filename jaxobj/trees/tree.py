@@ -1,0 +1,120 @@
+"""A tree as arrays."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj.data.schema import Schema
+from jaxobj.kernels.base import Forest
+from jaxobj.pytree import is_traced, pytree, static
+from jaxobj.status import Status
+from jaxobj.trees.predict import predict_rows
+
+NODE_FIELDS = (*Forest._fields, "gain", "cover")
+_NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
+
+
+@pytree
+class Tree:
+    """Arrays with one entry for each node, level by level; stacked trees add leading axes.
+
+    A node's children are `left` and `left + 1`, and a leaf's `left` is itself. `x < threshold`
+    goes left, with `x` measured from `schema.origins` (nearly always 0). At a categorical node,
+    code `c` goes left if bit `c + 1` of `left_categories` is set. Spare nodes are unreachable.
+    """
+
+    feature: Array
+    threshold: Array
+    missing_left: Array
+    left: Array
+    is_categorical: Array
+    left_categories: Array
+    value: Array  # [nodes] or [nodes, outputs]; it is used only at leaves
+    gain: Array
+    cover: Array  # the sum of the Hessians that the tree was grown on
+    depth: int = static()
+    schema: Schema = static()
+    status: Status | None = None
+
+    @property
+    def is_leaf(self) -> Array:
+        return self.left == np.arange(self.left.shape[-1]).reshape(*[1] * (self.left.ndim - 1), -1)
+
+    def __getitem__(self, index: Any) -> "Tree":
+        """One of several stacked trees."""
+        if self.left.ndim == 1:
+            raise TypeError("Only stacked trees can be indexed. For a node, index a field.")
+        if isinstance(index, int):
+            index = range(len(self.left))[index]  # JAX would clamp it
+        return jax.tree.map(lambda x: x[index], self)
+
+    def predict(self, X: Any) -> Array:
+        """The value of each row's leaf."""
+        return predict_rows(_leaf_values, self.anonymous(), X, None, self)
+
+    def anonymous(self) -> "Tree":
+        """Without names and categories, so that other trees can share a compiled program."""
+        return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
+
+    def forest(self) -> Forest:
+        """One tree or a stack of them, as kernels walk them."""
+        trees = self if self.left.ndim == 2 else jax.tree.map(lambda x: x[None], self)
+        forest = Forest(*(getattr(trees, name) for name in Forest._fields))
+        return forest._replace(value=jnp.atleast_3d(trees.value))
+
+    def left_codes(self, node: int) -> np.ndarray:
+        """The codes that a categorical node sends left."""
+        bits = np.unpackbits(np.asarray(self.left_categories)[node], bitorder="little")
+        return np.flatnonzero(bits[1:])
+
+    def condition(self, node: int) -> str:
+        """What sends a row left at a node, in words."""
+        feature, threshold = int(self.feature[node]), self.threshold[node]
+        name, missing = self.schema.label(feature), bool(self.missing_left[node])
+        if self.is_categorical[node]:
+            # Unseen codes follow the missing values, so the other side is the one to list.
+            bits = np.unpackbits(np.asarray(self.left_categories)[node], bitorder="little")
+            codes, levels = np.flatnonzero(bits[1:] != missing), self.schema.levels[feature]
+            shown = [repr(levels[c] if levels else int(c)) for c in codes[:_CATEGORIES_SHOWN]]
+            shown += [f"… {len(codes)} in all"] * (len(codes) > _CATEGORIES_SHOWN)
+            return f"{name} {'not in' if missing else 'in'} {{{', '.join(shown)}}}"
+        if threshold == -np.inf:
+            return f"{name} is missing"
+        digits = 15 if self.schema.origins[feature] else 6
+        threshold = self.schema.to_user_units(threshold, feature)
+        return f"{name} < {threshold:.{digits}g}{' or missing' if missing else ''}"
+
+    def __repr__(self) -> str:
+        if self.schema is None or is_traced(self) or np.ndim(self.left) != 1:
+            return f"Tree(shape={np.shape(self.left)}, depth={self.depth})"
+        tree, pending = jax.device_get(self), [(0, "", "")]
+        lines: list[str] = []
+        while pending and len(lines) < _NODES_SHOWN:
+            node, indent, answer = pending.pop()
+            if (left := tree.left[node]) == node:
+                lines.append(f"{indent}{answer}{np.array2string(tree.value[node], precision=4)}")
+            else:
+                lines.append(
+                    f"{indent}{answer}{tree.condition(node)}  (gain {tree.gain[node]:.4g})"
+                )
+                pending += [(left + 1, indent + "  ", "no: "), (left, indent + "  ", "yes: ")]
+        return "\n".join(lines + ["…"] * bool(pending))
+
+    def subtree_sums(self, at_leaves: Array) -> Array:
+        """For each node, the sum of `[nodes, channels]` values over the leaves below it."""
+
+        def up(_: Any, sums: Array) -> Array:
+            return jnp.where(
+                self.is_leaf[:, None], at_leaves, sums[self.left] + sums[self.left + 1]
+            )
+
+        return lax.fori_loop(0, self.depth, up, at_leaves)
+
+
+def _leaf_values(tree: Tree, walk: Any, offset: None) -> Array:
+    total = walk(tree, 1)
+    return total if tree.status is None else tree.status.poison(total)
