@@ -4,7 +4,9 @@ from typing import Any
 
 from jaxobj.losses.classification import focal, hinge, logistic, multilabel, ordinal, softmax
 from jaxobj.losses.counts import gamma, poisson, tweedie
+from jaxobj.losses.cox import cox
 from jaxobj.losses.likelihoods import negative_binomial, normal, student_t
+from jaxobj.losses.ranking import lambdarank, listwise_softmax, ndcg, pairwise_logistic
 from jaxobj.losses.regression import (
     absolute,
     expectile,
@@ -22,18 +24,23 @@ from jaxobj.objectives.objective import Objective, objective
 __all__ = [
     "absolute",
     "aft",
+    "cox",
     "expectile",
     "focal",
     "gamma",
     "hinge",
     "huber",
+    "lambdarank",
+    "listwise_softmax",
     "log_cosh",
     "logistic",
     "masked_squared_error",
     "multilabel",
+    "ndcg",
     "negative_binomial",
     "normal",
     "ordinal",
+    "pairwise_logistic",
     "poisson",
     "pseudo_huber",
     "quantile",

@@ -1,0 +1,1 @@
+"""Objectives in which a row's loss depends on the margins of other rows."""
