@@ -1,5 +1,6 @@
 """Timing side by side, and printing Markdown tables."""
 
+import functools
 import importlib
 import os
 import statistics
@@ -7,6 +8,8 @@ import time
 from typing import NamedTuple
 
 import jax
+
+import jaxobj
 
 CORES = os.cpu_count()
 
@@ -57,3 +60,41 @@ def table(title, *columns):
     print(f"\n### {title}\n")
     row(*columns)
     row(*["---"] * len(columns))
+
+
+def with_kernel(name, function):
+    def call(*arguments):
+        with jaxobj.use_kernel(name):
+            return function(*arguments)
+
+    return call
+
+
+def race_rounds(trainers, rounds, repeats=3):
+    """Time `train(rounds)` functions. `later` is one round, less what a fit pays only once."""
+    both = {
+        (name, count): functools.partial(train, count)
+        for name, train in trainers.items()
+        for count in (1, rounds + 1)
+    }
+    times = race(both, repeats)
+    return {
+        name: Timing(
+            times[name, 1].first, (times[name, rounds + 1].later - times[name, 1].later) / rounds
+        )
+        for name in trainers
+    }
+
+
+def versus(times):
+    """Cells for a table: our time, the fastest peer's, and how many times faster we are."""
+    peers = {name: timing.later for name, timing in times.items() if not name.startswith("ours")}
+    ours = times["ours"].later
+    if not peers:
+        return duration(ours), "absent", "–"
+    fastest = min(peers, key=peers.get)
+    return (
+        duration(ours),
+        f"{duration(peers[fastest])} ({fastest})",
+        f"{peers[fastest] / ours:.2f}×",
+    )

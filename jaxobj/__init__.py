@@ -1,11 +1,16 @@
 """Gradient boosting from one scalar loss, inside JAX."""
 
+import importlib
+from types import ModuleType
+
 from jaxobj import losses
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import History, Model
 from jaxobj.boosting.storage import load
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.kernels.dispatch import use_kernel
+from jaxobj.objectives.coupled.pairs import pairwise
+from jaxobj.objectives.coupled.queries import listwise
 from jaxobj.objectives.objective import Objective, objective
 from jaxobj.splits.search import Split, SplitGains, best_split, split_gains
 from jaxobj.status import Status
@@ -29,9 +34,18 @@ __all__ = [
     "compute_split_gain",
     "fit",
     "grow_tree",
+    "listwise",
     "load",
     "losses",
     "objective",
+    "pairwise",
     "split_gains",
     "use_kernel",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The modules that need an extra are imported on first use."""
+    if name not in ("interop", "plots", "sklearn"):
+        raise AttributeError(f"module 'jaxobj' has no attribute {name!r}")
+    return importlib.import_module(f"jaxobj.{name}")

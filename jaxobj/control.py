@@ -5,22 +5,38 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 T = TypeVar("T")
 
 
+@custom_vmap
+def _in_any_member(condition: Array) -> Array:
+    return condition
+
+
+@_in_any_member.def_vmap
+def _across_the_batch(size: int, is_batched: Any, condition: Array) -> tuple[Array, bool]:
+    return _in_any_member(condition.any()), False
+
+
 def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`lax.cond` for values without a gradient, which `vmap` runs only if some member needs it."""
-    return lax.while_loop(lambda c: c[0], lambda c: (~c[0], compute()), (condition, otherwise))[1]
+    """Like `lax.cond`, but under `vmap` it runs `compute` only if some member needs it."""
+
+    def chosen() -> T:
+        return jax.tree.map(functools.partial(jnp.where, condition), compute(), otherwise)
+
+    return lax.cond(_in_any_member(condition), chosen, lambda: otherwise)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_tangent_of(function: Callable[..., Array], value: Array, *arguments: Any) -> Array:
+def with_tangent_of(function: Callable[..., Any], value: T, *arguments: Any) -> T:
     """`value`, differentiated as `function(*arguments)`, which runs only under `grad`."""
     return value
 
 
 @with_tangent_of.defjvp
-def _tangent(function: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _tangent(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     return with_tangent_of(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]

@@ -93,7 +93,7 @@ def fit(
         patience=None if patience is None else _read_patience(patience),
         shape=shape,
         depth=read_depth(max_depth, data, channels),
-        is_auto=step == "auto" and not objective.couples_rows,
+        is_auto=step == "auto",
     )
     _require_room(problem, channels, rounds)
     return _train(problem, rounds, init, values, data, progress)

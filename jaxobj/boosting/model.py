@@ -80,11 +80,14 @@ class Model:
 
         save(self, path)
 
-    def to_xgboost(self) -> Any:
-        """An `xgboost.Booster` with the same margins."""
+    def to_xgboost(self, *, category_codes: bool = False) -> Any:
+        """An `xgboost.Booster` with the same margins.
+
+        With `category_codes` it takes categories as their codes, which Treelite needs.
+        """
         from jaxobj.interop.export import to_xgboost
 
-        return to_xgboost(self)
+        return to_xgboost(self, category_codes=category_codes)
 
     def __getitem__(self, index: Any) -> "Model":
         """One model of a batch."""

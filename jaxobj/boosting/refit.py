@@ -1,8 +1,7 @@
 """Setting a tree's leaves from the true loss."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,11 +17,11 @@ from jaxobj.trees.monotone import constrain
 from jaxobj.trees.tree import Tree
 
 
-def moved(margin: Array, step: Array, leaf: Array) -> Array:
-    """`margin` after each row takes its leaf's `[nodes, outputs]` step."""
-    return margin + step.at[leaf].get(
-        mode="promise_in_bounds", wrap_negative_indices=False
-    ).reshape(margin.shape)
+class Position(NamedTuple):
+    """Where the rows stand."""
+
+    margin: Array
+    losses: Array  # weighted
 
 
 @pytree
@@ -31,31 +30,39 @@ class Leaves:
 
     objective: Objective
     rows: Rows
-    margin: Array
-    losses: Array
+    drawn: Array | None  # 1 for the rows that this round learns from, and 0 for the others
+    start: Position
     tree: Tree
     leaf: Array
     rules: Regularizers
     learning_rate: Array
 
     def sums(self, values: Array) -> Array:
+        values = Rows(None, self.drawn).weighted(values)
         return leaf_sums(values, self.leaf, len(self.tree.left), self.rows.shards)
 
-    def losses_at(self, weight: Array) -> Array:
-        return self.objective.row_losses(moved(self.margin, weight, self.leaf), self.rows)
+    def moved(self, step: Array) -> Array:
+        """The margins after each row takes its leaf's step."""
+        own = step.at[self.leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return self.start.margin + own.reshape(self.start.margin.shape)
 
-    def is_uphill(self, weight: Array) -> Array:
-        """Which leaves' rows would be worse off, beyond rounding, after the round."""
-        rounding = 64 * np.finfo(weight.dtype).eps * abs(self.losses)
-        change = self.losses_at(self.learning_rate * weight) - self.losses - rounding
-        return ~(self.sums(change)[:, 0] <= 0)
+    def after(self, weight: Array) -> Position:
+        """Where the round would leave the rows."""
+        margin = self.moved(self.learning_rate * weight)
+        return Position(margin, self.objective.row_losses(margin, self.rows))
+
+    def is_uphill(self, end: Position) -> Array:
+        """Which leaves' rows would be worse off, beyond rounding."""
+        before = self.start.losses
+        rounding = 64 * np.finfo(before.dtype).eps * abs(before)
+        return ~(self.sums(end.losses - before - rounding)[:, 0] <= 0)
 
     def minimisers(self) -> Array:
         """The weights that minimise each leaf's penalised loss, all found at once."""
         downhill, rules = jnp.sign(self.tree.value), self.rules
 
         def slope(distance: Array) -> Array:
-            margin = moved(self.margin, downhill * distance, self.leaf)
+            margin = self.moved(downhill * distance)
             g = self.sums(self.objective.row_gradients(margin, self.rows))
             return downhill * g + rules.ridge[None] * distance + rules.reg_alpha
 
@@ -66,40 +73,52 @@ class Leaves:
 
 def _shift(leaves: Leaves, weight: Array, window: Array) -> Array:
     def totals(weight: Array) -> Array:
-        return leaves.sums(leaves.losses_at(weight))[:, 0] + jax.vmap(leaves.rules.penalty)(
-            weight
-        ).sum(1)
+        losses = leaves.objective.row_losses(leaves.moved(weight), leaves.rows)
+        return leaves.sums(losses)[:, 0] + leaves.rules.penalty(weight.T).sum(0)
 
     shift = minimiser_shift(totals, weight, window)
     limit = leaves.rules.max_delta_step
-    return jnp.where(
-        (limit > 0) & (abs(weight) >= limit), jnp.sign(weight) * limit, shift * (weight != 0)
-    )
+    is_limited = (limit > 0) & (abs(weight) >= limit)
+    return jnp.where(is_limited, jnp.sign(weight) * limit, shift * (weight != 0))
 
 
-def refit(leaves: Leaves, refits_all: Array, window: Array, monotone: Any) -> tuple[Array, Array]:
-    """The leaves' weights, and whether any was refitted: all are, or those that would go uphill.
+def _merged(newton: Array, searched: Array, is_refitted: Array, tree: Tree, monotone: Any) -> Array:
+    weight = jnp.where((is_refitted & tree.is_leaf)[:, None], searched, newton)
+    if monotone is None:
+        return weight
+    cover = jnp.where(tree.cover > 0, tree.cover, 1)[:, None]
+    means = tree.subtree_sums(weight * cover) / cover  # an inner node stands for its leaves' mean
+    return jnp.where(is_refitted.any(), constrain(tree, means, monotone), weight)
 
-    `window` is what `grad` averages kinks over.
+
+def _tangent(
+    leaves: Leaves, best: Array, share: Array, window: Array, is_refitted: Array, monotone: Any
+) -> Array:
+    def shift() -> Array:
+        return share * with_tangent_of(_shift, best, leaves, best, window)
+
+    searched = lax.cond(is_refitted.any(), shift, lambda: best)
+    return _merged(leaves.tree.value, searched, is_refitted, leaves.tree, monotone)
+
+
+def refit(
+    leaves: Leaves, refits_all: Array, window: Array, monotone: Any
+) -> tuple[Array, Position, Array]:
+    """The leaves' weights, where they leave the rows, and whether any leaf was refitted.
+
+    Either all are, or only those that would go uphill. `grad` averages kinks over `window`.
     """
     frozen = lax.stop_gradient(leaves)
-    tree = frozen.tree
-    is_refitted = refits_all | frozen.is_uphill(tree.value)
+    newton = frozen.tree.value
+    end = frozen.after(newton)
+    is_refitted = refits_all | frozen.is_uphill(end)
 
-    def search() -> tuple[Array, Array]:
+    def search() -> tuple[Array, Array, Array, Position]:
         best = frozen.minimisers()
-        taken = backtrack(frozen.is_uphill, best)
-        return best, jnp.where(best != 0, taken / best, 0)
+        taken = backtrack(lambda weight: frozen.is_uphill(frozen.after(weight)), best)
+        weight = _merged(newton, taken, is_refitted, frozen.tree, monotone)
+        return best, jnp.where(best != 0, taken / best, 0), weight, frozen.after(weight)
 
-    best, share = only_if(is_refitted.any(), search, (tree.value, tree.value))
-    searched = share * with_tangent_of(_shift, best, leaves, best, window)
-    weight = jnp.where((is_refitted & tree.is_leaf)[:, None], searched, leaves.tree.value)
-    if monotone is not None:
-        # An inner node stands for the mean of its leaves.
-        means = (
-            tree.subtree_sums(weight * tree.cover[:, None])
-            / jnp.where(tree.cover > 0, tree.cover, 1)[:, None]
-        )
-        ordered = constrain(tree, jnp.where(tree.is_leaf[:, None], weight, means), monotone)
-        weight = jnp.where(is_refitted.any(), ordered, weight)
-    return weight, is_refitted.any()
+    best, share, weight, end = only_if(is_refitted.any(), search, (newton, newton, newton, end))
+    weight = with_tangent_of(_tangent, weight, leaves, best, share, window, is_refitted, monotone)
+    return weight, with_tangent_of(Leaves.after, end, leaves, weight), is_refitted.any()

@@ -1,7 +1,6 @@
 """Boosting as pure functions: where it starts, and one round."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj.boosting.model import History, Model
-from jaxobj.boosting.refit import moved
-from jaxobj.boosting.step import Auto, Round, auto_step, first_look, newton_step
+from jaxobj.boosting.refit import Position
+from jaxobj.boosting.step import Auto, Round, Step, auto_step, first_look, newton_step
 from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
 from jaxobj.objectives.curvature import has_no_slope
@@ -59,7 +58,7 @@ class Problem:
 
 @pytree
 class State:
-    margin: Array
+    position: Position
     validation_margin: Array | None
     auto: Auto | None
     rounds: Array  # done so far
@@ -102,7 +101,7 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
     frozen = lax.stop_gradient((objective, margin, rows, sample))
     statuses = [problem.option_status(), row_status, _start_status(*frozen)]
     auto = None
-    if problem.is_auto:
+    if problem.is_auto and not objective.couples_rows:
         auto = (
             first_look(*frozen[:2], frozen[3]) if init is None or init.auto is None else init.auto
         )
@@ -115,73 +114,99 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
             best_score = validation.score(held_out)
     done = jnp.int32(0 if init is None else len(init.trees.left))
     status = first_fault(*statuses, *([] if init is None else [init.status]))
-    state = State(margin, held_out, auto, done, done, best_score, ~status.ok, status)
+    position = Position(margin, objective.row_losses(margin, rows))
+    state = State(position, held_out, auto, done, done, best_score, ~status.ok, status)
     return rows, sample, validation, intercept, state
 
 
-def _draw(problem: Problem, index: Array) -> tuple[Rows, Array | None]:
-    """This round's rows, the others with weight 0, and which features it may use."""
-    rows, is_usable = problem.rows, None
+def _draw(problem: Problem, index: Array) -> tuple[Array | None, Array | None]:
+    """Which rows (as 0 or 1) and which features a round may use."""
+    drawn = is_usable = None
     if problem.key is None:
-        return rows, is_usable
+        return drawn, is_usable
     row_key, column_key = jax.random.split(jax.random.fold_in(problem.key, index))
     if problem.subsample is not None:
-        is_drawn = jax.random.uniform(row_key, (len(rows),), jnp.float32) < problem.subsample
-        weight = is_drawn.astype(problem.subsample.dtype)
-        rows = dataclasses.replace(
-            rows, weight=weight if rows.weight is None else weight * rows.weight
-        )
+        chance = jax.random.uniform(row_key, (len(problem.rows),), jnp.float32)
+        drawn = (chance < problem.subsample).astype(problem.subsample.dtype)
     if problem.colsample is not None:
         features = problem.data.shape[1]
         wanted = jnp.maximum(1, jnp.round(problem.colsample * features))
         is_usable = jax.random.permutation(column_key, features) < wanted
-    return rows, is_usable
+    return drawn, is_usable
 
 
-def _next_tree(problem: Problem, state: State) -> tuple[Tree, Array, Array, Auto | None]:
-    rows, is_usable = _draw(problem, state.rounds)
-    grow = functools.partial(
-        grow_on, problem.data, depth=problem.depth, monotone=problem.monotone, is_usable=is_usable,
-        counts=None if rows.weight is None or problem.objective.couples_rows else rows.weight > 0,
-    )  # fmt: skip
+def _take_step(problem: Problem, state: State) -> Step:
+    drawn, is_usable = _draw(problem, state.rounds)
+
+    def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
+        weight = at.drawn_rows.weight
+        counts = None if weight is None or problem.objective.couples_rows else weight > 0
+        return grow_on(
+            problem.data,
+            g,
+            h,
+            rules,
+            problem.depth,
+            counts=counts,
+            monotone=problem.monotone,
+            is_usable=is_usable,
+        )
+
     at = Round(
-        problem.objective, rows, problem.sample, state.margin, problem.rules,
-        problem.learning_rate, problem.monotone, grow,
-    )  # fmt: skip
-    if state.auto is None:
-        return *newton_step(at), jnp.int8(0), None
-    return auto_step(at, state.auto)
+        problem.objective,
+        problem.rows,
+        drawn,
+        state.position,
+        problem.rules,
+        problem.learning_rate,
+        grow,
+    )
+    if state.auto is None or problem.sample is None:
+        return newton_step(at, is_safe=problem.is_auto)
+    return auto_step(at, state.auto, problem.sample, problem.monotone)
+
+
+def _validate(
+    problem: Problem, validation: Validation, state: State, tree: Tree
+) -> tuple[State, Array]:
+    """The state and the score once `tree` has been added on the validation rows too."""
+    rows = validation.rows
+    margin = state.validation_margin + walk(validation.values, len(rows), rows.shards, tree, 1)
+    score = validation.score(margin)
+    is_best = ~state.is_stopped & (score < state.best_score)
+    best_round = jnp.where(is_best, state.rounds, state.best_round)
+    is_stale = problem.patience is not None and state.rounds - best_round >= problem.patience
+    return dataclasses.replace(
+        state,
+        validation_margin=margin,
+        best_round=best_round,
+        best_score=jnp.where(is_best, score, state.best_score),
+        is_stopped=state.is_stopped | is_stale,
+    ), score
 
 
 def one_round(problem: Problem, state: State) -> tuple[State, tuple[Tree, History]]:
-    """Add a tree. Once training has stopped, the state stays as it is, and the history is NaN."""
-    tree, leaf, step, auto = _next_tree(problem, state)
-    value = jnp.where(state.is_stopped, 0, problem.learning_rate * tree.value)
-    margin = moved(state.margin, value, leaf)
-    tree = dataclasses.replace(tree, value=value.reshape(-1, *problem.shape))
-    loss = problem.rows.mean_of_weighted(problem.objective.row_losses(margin, problem.rows))
-    rounds = state.rounds + ~state.is_stopped
-
-    is_finite = (
-        jnp.isfinite(loss)
-        & jnp.isfinite(value).all()
-        & jnp.isfinite(tree.cover[0])
-        & (tree.gain < jnp.inf).all()
+    """Add a tree. Once training has stopped, trees are zero and the history is NaN."""
+    was_stopped = state.is_stopped
+    rate = jnp.where(was_stopped, 0, problem.learning_rate)
+    tree, end, kind, auto = _take_step(dataclasses.replace(problem, learning_rate=rate), state)
+    tree = dataclasses.replace(tree, value=(rate * tree.value).reshape(-1, *problem.shape))
+    loss, rounds = problem.rows.mean_of_weighted(end.losses), state.rounds + ~was_stopped
+    is_finite = jnp.isfinite(
+        jnp.stack([loss, tree.value.sum(), tree.cover[0], tree.gain.max()])
+    ).all()
+    status = first_fault(state.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))
+    state = dataclasses.replace(
+        state,
+        position=end,
+        auto=auto,
+        rounds=rounds,
+        is_stopped=was_stopped | ~status.ok,
+        status=status,
     )
-    status = first_fault(state.status, flag(Fault.DIVERGED, ~state.is_stopped & ~is_finite, rounds))
-    held_out, score, best_round, best_score = None, None, rounds, state.best_score
-    is_stopped = state.is_stopped | ~status.ok
-    if (validation := problem.validation) is not None:
-        rows = validation.rows
-        held_out = state.validation_margin + walk(
-            validation.values, len(rows), rows.shards, tree, 1
-        )
-        score = validation.score(held_out)
-        is_best = ~state.is_stopped & (score < best_score)
-        best_round = jnp.where(is_best, rounds, state.best_round)
-        best_score = jnp.where(is_best, score, best_score)
-        if problem.patience is not None:
-            is_stopped |= rounds - best_round >= problem.patience
-    scores = jax.tree.map(lambda x: jnp.where(state.is_stopped, jnp.nan, x), (loss, score))
-    state = State(margin, held_out, auto, rounds, best_round, best_score, is_stopped, status)
-    return state, (tree, History(*scores, step))
+    if problem.validation is None:
+        state, score = dataclasses.replace(state, best_round=rounds), None
+    else:
+        state, score = _validate(problem, problem.validation, state, tree)
+    loss, score = jax.tree.map(lambda x: jnp.where(was_stopped, jnp.nan, x), (loss, score))
+    return state, (tree, History(loss, score, kind))

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.boosting.refit import Leaves, refit
+from jaxobj.boosting.refit import Leaves, Position, refit
 from jaxobj.control import only_if, with_tangent_of
 from jaxobj.objectives import curvature
 from jaxobj.objectives.objective import Objective
@@ -34,12 +34,31 @@ class Round(NamedTuple):
 
     objective: Objective
     rows: Rows
-    sample: tuple[Rows, Array]
-    margin: Array
+    drawn: Array | None  # 1 for the rows that this round learns from, and 0 for the others
+    start: Position
     rules: Regularizers
     learning_rate: Array
-    monotone: Array | None
     grow: Callable[[Array, Array, Regularizers], tuple[Tree, Array]]
+
+    @property
+    def drawn_rows(self) -> Rows:
+        if self.drawn is None:
+            return self.rows
+        weight = self.drawn if self.rows.weight is None else self.drawn * self.rows.weight
+        return dataclasses.replace(self.rows, weight=weight)
+
+    def leaves(self, g: Array, h: Array, rules: Regularizers) -> Leaves:
+        tree, leaf = self.grow(g, h, rules)
+        return Leaves(
+            self.objective, self.rows, self.drawn, self.start, tree, leaf, rules, self.learning_rate
+        )
+
+
+class Step(NamedTuple):
+    tree: Tree  # before the learning rate
+    end: Position
+    kind: Array  # an index into `STEPS`
+    auto: Auto | None
 
 
 def first_look(objective: Objective, margin: Array, sample: tuple[Rows, Array]) -> Auto:
@@ -47,10 +66,17 @@ def first_look(objective: Objective, margin: Array, sample: tuple[Rows, Array]) 
     return Auto(jnp.array(True), unit, jnp.full_like(unit, jnp.nan))
 
 
-def newton_step(at: Round) -> tuple[Tree, Array]:
-    """The tree, before the learning rate, and each row's leaf."""
-    _, g, h = at.objective.evaluate(at.margin, at.rows)
-    return at.grow(g, h, at.rules)
+def newton_step(at: Round, *, is_safe: bool) -> Step:
+    """The textbook step.
+
+    `is_safe` is for a loss that couples rows. Its leaves cannot be refitted one by one, so it
+    supplies a safe curvature instead.
+    """
+    objective: Any = at.objective
+    evaluate = objective.safe_evaluate if is_safe else objective.evaluate
+    g, h = evaluate(at.start.margin, at.drawn_rows)[-2:]
+    leaves = at.leaves(g, h, at.rules)
+    return Step(leaves.tree, leaves.after(leaves.tree.value), jnp.int8(0), None)
 
 
 def _influence(rows: Rows, g: Array, h: Array) -> Array:
@@ -64,36 +90,44 @@ def _influence(rows: Rows, g: Array, h: Array) -> Array:
     return jnp.where((ratio > _DROWNED) & (ratio < jnp.inf), ratio, 1)
 
 
-def auto_step(at: Round, auto: Auto) -> tuple[Tree, Array, Array, Auto]:
-    """Also the index in `STEPS` of what was done, and what is known now."""
-    losses, g, h = at.objective.evaluate(at.margin, at.rows)
-    objective, rows, margin, (sample, index) = lax.stop_gradient(
-        (at.objective, at.rows, at.margin, at.sample)
+def _secant(
+    objective: Objective, rows: Rows, margin: Array, sample: Any, h: Array
+) -> tuple[Array, ...]:
+    """A safe curvature in the shape of `h`, its unit, and the window that `grad` smooths over."""
+    typical = curvature.typical_distance(objective, margin[sample[1]], sample[0])
+    g = objective.row_gradients(margin, Rows(rows.y))
+    safe = rows.weighted(
+        curvature.secant_curvature(objective, margin, rows, g, typical, own_distance=False)
     )
-    is_sound = auto.is_sound & curvature.newton_is_sound(objective, margin[index], sample)
+    unit, window = rows.mean_of_weighted(safe).ravel(), curvature.KINK_WINDOW * typical.ravel()
+    return curvature.like_hessian(safe, h), jnp.where(unit > 0, unit, 1), window
 
-    def secant() -> tuple[Array, Array, Array]:
-        typical = curvature.typical_distance(objective, margin[index], sample)
-        plain = objective.row_gradients(margin, Rows(rows.y))
-        safe = rows.weighted(
-            curvature.secant_curvature(objective, margin, rows, plain, typical, own_distance=False)
-        )
-        unit = rows.mean_of_weighted(safe).ravel()
-        window = curvature.KINK_WINDOW * typical.ravel()
-        return curvature.like_hessian(safe, h), jnp.where(unit > 0, unit, 1), window
 
-    h = h if h.ndim == 3 else jnp.where(h < 0, 0, h)
-    used, unit, window = only_if(
-        ~is_sound, secant, (lax.stop_gradient(h), auto.unit, 0 * auto.unit)
+def auto_step(at: Round, auto: Auto, sample: tuple[Rows, Array], monotone: Array | None) -> Step:
+    """Newton's step while that is sound; otherwise a secant curvature and refitted leaves."""
+    _, g, true = at.objective.evaluate(at.start.margin, at.drawn_rows)
+    true = true if true.ndim == 3 else jnp.where(true < 0, 0, true)
+    objective, rows, margin, sample, h = lax.stop_gradient(
+        (at.objective, at.drawn_rows, at.start.margin, sample, true)
     )
-    used, influence = with_tangent_of(lambda h: h, used, h), auto.influence
-    rules = dataclasses.replace(at.rules, unit=unit)
-    if g.ndim == 2 and h.ndim == 2:
-        fixed = lax.stop_gradient((g, used))
-        influence = only_if(jnp.isnan(influence[0]), lambda: _influence(rows, *fixed), influence)
+    is_sound = auto.is_sound & curvature.newton_is_sound(objective, margin[sample[1]], sample[0])
+    h, unit, window = only_if(
+        ~is_sound,
+        lambda: _secant(objective, rows, margin, sample, h),
+        (h, auto.unit, 0 * auto.unit),
+    )
+    fixed = lax.stop_gradient(g)
+    rules, influence = dataclasses.replace(at.rules, unit=unit), auto.influence
+    if h.ndim == 2:
+        is_unknown = jnp.isnan(influence[0])
+        influence = only_if(is_unknown, lambda: _influence(rows, fixed, h), influence)
         rules = dataclasses.replace(rules, influence=influence)
-    tree, leaf = at.grow(g, used, rules)
-    leaves = Leaves(at.objective, at.rows, at.margin, losses, tree, leaf, rules, at.learning_rate)
-    weight, was_refitted = refit(leaves, ~is_sound, window, at.monotone)
-    done = jnp.where(is_sound, was_refitted, 2).astype(jnp.int8)
-    return dataclasses.replace(tree, value=weight), leaf, done, Auto(is_sound, auto.unit, influence)
+    leaves = at.leaves(g, with_tangent_of(lambda x: x, h, true), rules)
+    weight, end, was_refitted = refit(leaves, ~is_sound, window, monotone)
+    kind = jnp.where(is_sound, was_refitted, 2).astype(jnp.int8)
+    return Step(
+        dataclasses.replace(leaves.tree, value=weight),
+        end,
+        kind,
+        Auto(is_sound, auto.unit, influence),
+    )

@@ -13,7 +13,7 @@ from jaxobj.arrays import count_rows, float_type, row_weights, whole_number
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
-from jaxobj.kernels.base import Codes, Layout
+from jaxobj.kernels.base import Codes, Kernel, Layout
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.pytree import is_traced, pytree, static
@@ -102,18 +102,30 @@ def _is_categorical(blocks: tuple[Block, ...]) -> np.ndarray:
     return flags
 
 
-@functools.partial(jax.jit, static_argnames="blocks")
-def _encode(values: Array, thresholds: Array, blocks: tuple[Block, ...]) -> Codes:
-    features, width = thresholds.shape
-    base = (width * jnp.arange(features, dtype=jnp.int32))[None]
-    flat, code = thresholds.ravel(), jnp.zeros(values.shape, jnp.int32)
-    for bit in reversed(range((width - 1).bit_length())):  # a binary search, unrolled
-        probe = base + jnp.minimum(code + (2**bit - 1), width - 1)
-        code += 2**bit * (values >= flat.at[probe].get(mode="promise_in_bounds"))
+def _count_thresholds(kernel: Kernel, values: Array, thresholds: Array) -> Codes:
+    return kernel.encode(values, thresholds, _code_type(thresholds))
+
+
+def _code_type(thresholds: Array) -> Any:
+    return np.uint8 if thresholds.shape[1] <= 256 else np.uint16
+
+
+@functools.partial(jax.jit, static_argnames=("blocks", "shards"))
+def _encode(
+    values: Array, thresholds: Array, blocks: tuple[Block, ...], shards: Any = None
+) -> Codes:
+    values = lax.stop_gradient(values)
     if (is_categorical := _is_categorical(blocks)).any():
-        code = jnp.where(is_categorical[None] & (values != code - 1), 0, code)
-    code = code.astype(jnp.uint8 if width <= 256 else jnp.uint16)
-    return Codes(code, code.T)
+        is_known = (values == jnp.floor(values)) & (values <= jnp.nanmax(thresholds, axis=1)[None])
+        values = jnp.where(is_categorical[None] & ~is_known, jnp.nan, values)
+    return on_kernel(
+        _count_thresholds,
+        values,
+        thresholds,
+        shards=shards,
+        in_rows=(0, None),
+        out_rows=Codes(0, 1),
+    )
 
 
 @functools.partial(jax.jit, static_argnames="blocks", donate_argnums=0)
@@ -128,8 +140,8 @@ def _encode_into(codes: Codes, start: int, values: Array, thresholds: Array, blo
 def _codes(values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema) -> Codes:
     rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
     if isinstance(values, jax.Array) or rows <= chunk or is_traced(thresholds):
-        return _encode(schema.to_working(values), thresholds, blocks)
-    dtype = np.uint8 if thresholds.shape[1] <= 256 else np.uint16
+        return _encode(schema.to_working(values), thresholds, blocks, row_shards(values))
+    dtype = _code_type(thresholds)
     codes = Codes(jnp.empty(values.shape, dtype), jnp.empty(values.shape[::-1], dtype))
     for start in range(0, rows, chunk):
         start = min(start, rows - chunk)  # the last chunk overlaps, and so has the same shape

@@ -23,49 +23,50 @@ def between(xp: Any, lower: Any, upper: Any) -> Any:
     return xp.where(middle > lower, middle, upper)
 
 
-def _bin_starts(xp: Any, mass: Any, bins: int) -> Any:
-    """Where each of `bins` bins starts, among distinct values whose masses end in zeros.
+def _bin_starts(xp: Any, before: Any, bins: int) -> Any:
+    """Where each of `bins` bins starts among distinct values, given the mass `before` each.
 
     Bins hold equal mass. A value heavier than that counts for just one bin, which leaves the
     other bins to the other values.
     """
-    heaviest = xp.sort(mass)[::-1][: bins - 1]
-    taken = xp.concatenate([xp.zeros(1), xp.cumsum(heaviest)])
-    share = xp.min((xp.sum(mass) - taken) / (bins - xp.arange(len(taken))))
-    capped = xp.cumsum(xp.minimum(mass, share))
+    mass, share, index = xp.diff(before), before[-1] / bins, xp.arange(bins)
+    if xp is not np or mass.max(initial=0) > share:
+        taken = xp.concatenate([xp.zeros(1), xp.cumsum(xp.sort(mass)[::-1][: bins - 1])])
+        share = xp.min((before[-1] - taken) / (bins - xp.arange(len(taken))))
+        before = xp.concatenate([xp.zeros(1), xp.cumsum(xp.minimum(mass, share))])
     # The nudge keeps a sum that lands exactly on a boundary from falling either way.
-    starts = xp.searchsorted(capped, share * (xp.arange(bins) - 1e-6)) + (xp.arange(bins) > 0)
-    return xp.where(xp.count_nonzero(mass) <= bins, xp.arange(bins), starts)
+    targets = share * (index - 1e-6)
+    targets = xp.ceil(targets).astype(before.dtype) if before.dtype.kind == "i" else targets
+    starts = xp.where(xp.count_nonzero(mass) <= bins, index, xp.searchsorted(before, targets))
+    return xp.minimum(starts, len(mass))
 
 
-def _thresholds(xp: Any, values: Any, mass: Any, max_bins: int) -> Any:
+def _thresholds(xp: Any, value_at: Any, before: Any, max_bins: int) -> Any:
     """The lower edge of bins 1, 2, …, padded with NaN to `max_bins`. Bin 0 is for missing values.
 
-    `values` are distinct and ascending, and end with at least one NaN of no mass.
+    `value_at(i)` is the i-th distinct value, or NaN past the last.
     """
-    starts = xp.minimum(_bin_starts(xp, mass, max_bins - 1)[1:], len(values) - 1)
-    edges = between(xp, values[starts - 1], values[starts])
-    return xp.concatenate(
-        [xp.full(1, -np.inf, edges.dtype), edges, xp.full(1, np.nan, edges.dtype)]
-    )
+    starts = _bin_starts(xp, before, max_bins - 1)[1:]
+    edges = between(xp, value_at(starts - 1), value_at(starts))
+    ends = xp.asarray([-np.inf, np.nan], edges.dtype)
+    return xp.concatenate([ends[:1], edges, ends[1:]])
 
 
 def _host_column(column: np.ndarray, weight: np.ndarray | None, max_bins: int) -> np.ndarray:
     if weight is None:
-        ordered = np.sort(column)
+        ordered = np.append(column, column.dtype.type(np.nan))
+        ordered[:-1].sort()
     else:
-        column, weight = column[weight > 0], weight[weight > 0]
-        order = np.argsort(np.where(np.isnan(column), np.inf, column))  # NaN slows argsort
-        order = order[~np.isnan(column[order])]
-        ordered, weight = column[order], weight[order]
-    ordered = ordered[: np.searchsorted(ordered, np.nan)]
-    is_edge = np.ones(len(ordered) + 1, bool)
-    np.not_equal(ordered[1:], ordered[:-1], out=is_edge[1:-1])
-    edges = np.flatnonzero(is_edge)
-    before = edges if weight is None else np.append(0, np.cumsum(weight, dtype=float))[edges]
-    values = np.append(ordered[edges[:-1]], column.dtype.type(np.nan))
+        (rows,) = np.nonzero((weight > 0) & ~np.isnan(column))
+        rows = rows[np.argsort(column[rows])]
+        ordered, weight = np.append(column[rows], column.dtype.type(np.nan)), weight[rows]
+    present = np.searchsorted(ordered, ordered[-1])
+    is_first = np.ones(present + 1, bool)
+    np.not_equal(ordered[1 : present + 1], ordered[:present], out=is_first[1:])
+    firsts = np.flatnonzero(is_first)
+    before = firsts if weight is None else np.append(0, np.cumsum(weight, dtype=float))[firsts]
     with np.errstate(invalid="ignore"):
-        return _thresholds(np, values, np.diff(before, append=before[-1]), max_bins)
+        return _thresholds(np, lambda index: ordered[firsts[index]], before, max_bins)
 
 
 def host_thresholds(
@@ -75,7 +76,7 @@ def host_thresholds(
     dtype = float_type()  # other threads do not see a `jax.enable_x64` block
 
     def column(feature: int) -> np.ndarray:
-        own = schema.from_origins(values[:, feature], feature).astype(dtype)
+        own = schema.from_origins(values[:, feature], feature).astype(dtype, copy=False)
         return _host_column(own, weight, max_bins)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -83,6 +84,7 @@ def host_thresholds(
 
 
 def _distinct(kernel: Kernel, column: Array, weight: Array) -> tuple[Array, Array]:
+    """The distinct values, then NaN; and the weight before each."""
     keys = jnp.where(weight > 0, column, jnp.nan)
     ordered, sums = kernel.sorted_sums(
         keys[None], jnp.where(jnp.isnan(keys), 0, weight)[None, None]
@@ -90,22 +92,19 @@ def _distinct(kernel: Kernel, column: Array, weight: Array) -> tuple[Array, Arra
     ordered = jnp.append(ordered[0], jnp.nan)
     is_first = (ordered != jnp.append(jnp.nan, ordered[:-1])) & ~jnp.isnan(ordered)
     (starts,) = jnp.nonzero(is_first, size=len(ordered), fill_value=len(column))
-    return ordered[starts], jnp.diff(sums[0, 0][starts], append=sums[0, 0, -1:])
+    return ordered[starts], sums[0, 0][starts]
 
 
 def device_thresholds(kernel: Kernel, values: Array, weight: Array, *, max_bins: int) -> Array:
     """The same thresholds for values that are traced, on a GPU, or sharded."""
 
     def column(values: Array) -> Array:
-        distinct, mass = _distinct(kernel, values, weight)
+        distinct, before = _distinct(kernel, values, weight)
         if kernel.axis is not None:
-            if len(distinct) > (size := max(_SUMMARY_SIZE, max_bins)):
-                starts = jnp.minimum(_bin_starts(jnp, mass, size), len(mass) - 1)
-                before = jnp.append(0, jnp.cumsum(mass))
-                distinct, mass = distinct[starts], jnp.diff(before[starts], append=before[-1:])
-            summaries = lax.all_gather((distinct, mass), kernel.axis, tiled=True)
-            distinct, mass = _distinct(kernel, *summaries)
-        return _thresholds(jnp, distinct, mass, max_bins)
+            kept = _bin_starts(jnp, before, min(len(values), max(_SUMMARY_SIZE, max_bins)))
+            summary = distinct[kept], jnp.diff(before[kept], append=before[-1:])
+            distinct, before = _distinct(kernel, *lax.all_gather(summary, kernel.axis, tiled=True))
+        return _thresholds(jnp, distinct.__getitem__, before, max_bins)
 
     together = max(1, _CELLS_AT_A_TIME // len(values)) if kernel.fixed_trips else None
     return jax.lax.map(column, values.T, batch_size=together)

@@ -101,6 +101,10 @@ class Kernel(abc.ABC):
         """
 
     @abc.abstractmethod
+    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+        """How many of its feature's ascending, NaN-padded thresholds each value reaches."""
+
+    @abc.abstractmethod
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
         """`[groups, channels]` sums of `[rows, channels]` values."""
 

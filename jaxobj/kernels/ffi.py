@@ -20,14 +20,13 @@ import numpy as np
 from jax import Array
 from llvmlite import binding
 from numba import carray
-from numba.extending import overload, register_jitable
-from numba.np.unsafe.ndarray import to_fixed_tuple
+from numba.extending import register_jitable
 
-from jaxobj.kernels.intrinsics import atomic_add, call_address, pointer, symbol_address
+from jaxobj.kernels.intrinsics import as_arrays, atomic_add, call_address, pointer, symbol_address
 
 # Positions of fields, in 8-byte words, in the structs of XLA's stable `xla/ffi/api/c_api.h`.
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
-_FRAME_ARGUMENTS, _FRAME_RESULTS = 9, 14
+_FRAME_ARGUMENTS, _FRAME_RESULT_COUNT, _FRAME_RESULTS = 9, 12, 14
 _BUFFER_DATA, _BUFFER_DIMS = 3, 5
 _API_ERROR_DESTROY, _API_SCHEDULE, _API_THREAD_COUNT = 8, 17, 18
 _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
@@ -36,7 +35,7 @@ _API_VERSION = 3 << 32  # 0.3, as two little-endian ints
 # A call's first argument controls it.
 _KEY, _TASK_COUNT, _INPUTS = range(3)
 # A job is shared by the threads of one call. The last thread to let go of it frees it.
-_FRAME, _TASKS, _CLAIMED, _DONE, _HOLDERS, _JOB_WORDS = range(6)
+_TASKS, _CLAIMED, _DONE, _HOLDERS, _OPERANDS = range(5)
 
 _TARGET = "jaxobj_loop"
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
@@ -48,49 +47,34 @@ _lock = threading.Lock()
 
 @register_jitable
 def _words(address: int) -> Any:
-    return carray(pointer(address), 32, np.int64)
-
-
-@register_jitable
-def _buffer(frame: Any, position: int, inputs: int) -> Any:
-    """The data's address and the shape of an operand; the control, `inputs`, then results."""
-    if position <= inputs:
-        buffer = _words(_words(frame[_FRAME_ARGUMENTS])[position])
-    else:
-        buffer = _words(_words(frame[_FRAME_RESULTS])[position - inputs - 1])
-    return buffer[_BUFFER_DATA], _words(buffer[_BUFFER_DIMS])
-
-
-def _arrays(frame: Any, kinds: str, position: int) -> Any:
-    """The operands from `position` on as arrays, for `kinds` such as `"uint8:2 float32:1"`."""
-
-
-@overload(_arrays, prefer_literal=True)
-def _typed_arrays(frame, kinds, position):  # type: ignore[no-untyped-def]
-    if not kinds.literal_value:
-        return lambda frame, kinds, position: ()
-    first, _, rest = kinds.literal_value.partition(" ")
-    dtype, rank = np.dtype(first.split(":")[0]), int(first.split(":")[1])
-
-    def arrays(frame, kinds, position):  # type: ignore[no-untyped-def]
-        inputs = _words(_buffer(frame, 0, 0)[0])[_INPUTS]
-        address, dims = _buffer(frame, position, inputs)
-        array = carray(pointer(address), to_fixed_tuple(dims, rank), dtype)
-        return (array, *_arrays(frame, rest, position + 1))
-
-    return arrays
+    return carray(pointer(address), 64, np.int64)
 
 
 @register_jitable
 def _ask_pool(frame: Any, function: int, first: int, second: int, size: int) -> bool:
     """Call one of the thread pool's functions, and say whether it succeeded."""
-    request = np.array((size, 0, frame[_FRAME_CONTEXT], np.int64(first), second))
+    request = np.zeros(5, np.int64)
+    request[0], request[2], request[3], request[4] = size, frame[_FRAME_CONTEXT], first, second
     api = _words(frame[_FRAME_API])
     error = call_address(api[function], request.ctypes.data)
     request[0], request[2] = 24, error
     if error:
         call_address(api[_API_ERROR_DESTROY], request.ctypes.data)
     return request[2] == 0
+
+
+@register_jitable
+def _new_job(frame: Any, control: Any, holders: int) -> int:
+    inputs, operands = control[_INPUTS], control[_INPUTS] + frame[_FRAME_RESULT_COUNT]
+    address = call_address(symbol_address("malloc"), 8 * (_OPERANDS + 2 * operands))
+    job = _words(address)
+    job[_TASKS], job[_CLAIMED], job[_DONE], job[_HOLDERS] = control[_TASK_COUNT], 0, 0, holders
+    arguments, results = _words(frame[_FRAME_ARGUMENTS]), _words(frame[_FRAME_RESULTS])
+    for index in range(operands):
+        buffer = _words(arguments[1 + index] if index < inputs else results[index - inputs])
+        job[_OPERANDS + 2 * index] = buffer[_BUFFER_DATA]
+        job[_OPERANDS + 2 * index + 1] = buffer[_BUFFER_DIMS]
+    return address
 
 
 @register_jitable
@@ -105,25 +89,22 @@ def _handle(frame_address: int) -> int:
         metadata = _words(_words(frame[_FRAME_EXTENSION])[_EXTENSION_METADATA])
         metadata[_METADATA_VERSION], metadata[_METADATA_TRAITS] = _API_VERSION, 0
         return 0
-    control = _words(_buffer(frame, 0, 0)[0])
+    control = _words(_words(_words(frame[_FRAME_ARGUMENTS])[0])[_BUFFER_DATA])
     loops, slot = carray(pointer(symbol_address("jaxobj_loops")), (_LOOP_SLOTS, 2), np.int64), 0
     while loops[slot, 0] != control[_KEY]:
         slot += 1
-    work, tasks, threads = loops[slot, 1], control[_TASK_COUNT], np.ones(1, np.int64)
+    work, tasks, threads = loops[slot, 1], control[_TASK_COUNT], np.zeros(1, np.int64)
     if tasks > 1:
         _ask_pool(frame, _API_THREAD_COUNT, threads.ctypes.data, 0, 32)
     helpers = max(0, min(threads[0], tasks) - 1)
 
-    address = call_address(symbol_address("malloc"), 8 * _JOB_WORDS)
-    job = _words(address)
-    job[_FRAME], job[_TASKS], job[_CLAIMED], job[_DONE] = frame_address, tasks, 0, 0
-    job[_HOLDERS] = helpers + 2
+    address = _new_job(frame, control, helpers + 2)
     for _ in range(helpers):
         if not _ask_pool(frame, _API_SCHEDULE, work, address, 40):
             _let_go(address)
     # This thread works too, and waits only for tasks under way: a busy pool cannot block it.
     call_address(work, address)
-    while atomic_add(job, _DONE, 0) < tasks:
+    while atomic_add(_words(address), _DONE, 0) < tasks:
         call_address(symbol_address(_YIELD), 0)
     _let_go(address)
     return 0
@@ -156,7 +137,7 @@ def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
         job = _words(address)
         task = atomic_add(job, _CLAIMED, 1)
         while task < job[_TASKS]:
-            loop(task, job[_TASKS], *_arrays(_words(job[_FRAME]), kinds, 1))
+            loop(task, job[_TASKS], as_arrays(kinds, job[_OPERANDS:]))
             atomic_add(job, _DONE, 1)
             task = atomic_add(job, _CLAIMED, 1)
         _let_go(address)
@@ -176,7 +157,7 @@ def launch(
     updates: Sequence[Array] = (),
     outputs: Sequence[tuple[tuple[int, ...], Any]] = (),
 ) -> Sequence[Array]:
-    """Run `loop(task, tasks, *inputs, *updates, *outputs)` for every task, in parallel.
+    """Run `loop(task, tasks, (*inputs, *updates, *outputs))` for every task, in parallel.
 
     `updates` change in place, and `outputs`, given as shape and dtype, start uninitialised.
     Both are returned. The loop is compiled for these dtypes, so it never misreads a buffer.

@@ -1,11 +1,15 @@
 """The few machine operations that Numba has no name for."""
 
+import itertools
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+from numba.np.numpy_support import as_dtype
 
 _INT32, _WORD = ir.IntType(32), ir.IntType(64)
 
@@ -25,6 +29,62 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
 
     return types.void(array, types.uint64), emit
+
+
+@intrinsic
+def clear(_: Any, array: Any) -> Any:
+    """Zero a contiguous array. `array[:] = 0` takes Numba far longer to compile."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        fields = context.make_array(array)(context, builder, args[0])
+        cgutils.memset(builder, fields.data, builder.mul(fields.nitems, fields.itemsize), 0)
+
+    return (types.void(array), emit) if array.layout == "C" else None
+
+
+@intrinsic
+def copy(_: Any, source: Any, target: Any) -> Any:
+    """Fill a contiguous array from the start of another of the same dtype."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        old, new = (context.make_array(target)(context, builder, array) for array in args)
+        cgutils.raw_memcpy(builder, new.data, old.data, new.nitems, new.itemsize)
+
+    return (types.void(source, target), emit) if source == target and target.layout == "C" else None
+
+
+@intrinsic
+def as_arrays(_: Any, kinds: Any, addresses: Any) -> Any:
+    """A tuple of arrays, for `kinds` such as `"uint8:2 float32:1"` (a dtype and a rank).
+
+    `addresses[i]` holds the addresses of array i's data and of its shape.
+    """
+    if not isinstance(kinds, types.StringLiteral):
+        return None
+    parts = [kind.split(":") for kind in kinds.literal_value.split()]
+    result = types.Tuple(
+        [types.Array(from_dtype(np.dtype(d)), int(rank), "C") for d, rank in parts]
+    )
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def word(base: Any, index: int) -> Any:
+            return builder.load(builder.gep(base, [_WORD(index)]))
+
+        table, arrays = _element(context, builder, addresses, args[1], _WORD(0)), []
+        for index, kind in enumerate(result):
+            fields = context.make_array(kind)(context, builder)
+            dims = builder.inttoptr(word(table, 2 * index + 1), _WORD.as_pointer())
+            shape, size = (
+                [word(dims, axis) for axis in range(kind.ndim)],
+                _WORD(as_dtype(kind.dtype).itemsize),
+            )
+            strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=size))[::-1]
+            data = builder.inttoptr(word(table, 2 * index), fields.data.type)
+            populate_array(fields, data, shape, strides, size, meminfo=None)
+            arrays.append(fields._getvalue())
+        return context.make_tuple(builder, result, arrays)
+
+    return result(kinds, addresses), emit
 
 
 @intrinsic

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -51,9 +52,17 @@ class NativeKernel(Kernel):
         # Odd and even levels take turns in two parts of the pool, which only live nodes touch.
         slots = width if nodes == roots else 2 * width
         shape = (slots, channels + channels % 2, layout.size)
-        (pool,) = launch(routing_loops.reserve, 1, [], outputs=[(shape, np.float64)])
+        pool: Any = jax.ShapeDtypeStruct(shape, np.float64)
         state = _NativeHistograms(self, layout, width, codes, stats, order, spans, pool)
         return state.fill(0, roots, _NONE, roots, 0, 0)
+
+    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+        outputs = [(values.shape, dtype), (values.shape[::-1], dtype)]
+        return Codes(
+            *launch(
+                routing_loops.encode, _tasks(4 * values.size), [values, thresholds], outputs=outputs
+            )
+        )
 
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
         tasks = _tasks(values.size)
@@ -108,24 +117,37 @@ class _NativeHistograms(Histograms):
         lanes = channels if channels == 2 else -(-channels // 4) * 4
         tasks = _tasks(self.codes.by_row.size * lanes // 2)
         level = _integers(first, stop, parent_shift, child_shift, tasks)
+        is_regular = np.array_equal(starts, np.arange(0, bins, 256))
+        pairs = sum_loops.sum_pairs_of_256_bins if is_regular else sum_loops.sum_pairs
         (partial,) = launch(
-            sum_loops.sum_bins,
+            pairs if lanes == 2 else sum_loops.sum_vectors,
             tasks,
-            [level, left, self.order, self.spans, self.codes.by_row, starts, *self.stats],
+            [starts, level, left, self.order, self.spans, self.codes.by_row, *self.stats],
             outputs=[((most + tasks, bins, lanes), np.float64)],
         )
         (pool,) = launch(
             sum_loops.finish_bins,
             _tasks(most * bins * channels // 4),
             [level, left, self.spans, starts, widths, partial],
-            updates=[self.pool],
+            # The roots make the pool. Unlike `jnp.empty`, that leaves its pages untouched.
+            **(
+                {"updates": [self.pool]}
+                if len(left)
+                else {"outputs": [(self.pool.shape, np.float64)]}
+            ),
         )
         return dataclasses.replace(self, pool=pool)
 
     def read(self, depth: Any, first: Any, count: int) -> Array:
         channels = self.stats[0].shape[1] + self.stats[1].shape[1]
-        sums = lax.dynamic_slice_in_dim(self.pool, self._slot(depth) + first, count)
-        return self.kernel.across_devices(sums[:, :channels])
+        # XLA would fuse a dynamic slice into the scan, which it then cannot vectorise.
+        (sums,) = launch(
+            sum_loops.copy_slots,
+            _tasks(count * channels * self.layout.size // 2),
+            [_integers(self._slot(depth) + first), self.pool],
+            outputs=[((count, channels, self.layout.size), np.float64)],
+        )
+        return self.kernel.across_devices(sums)
 
     def descend(self, level: Level, width: int, is_last: Any) -> Histograms:
         splits = [level.feature, level.left, level.goes_left]

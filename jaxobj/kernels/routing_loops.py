@@ -12,6 +12,9 @@ import numpy as np
 from numba import uint32, uint64
 from numba.extending import register_jitable
 
+from jaxobj.kernels.intrinsics import clear, copy, prefetch
+
+_AHEAD = 96  # rows between a prefetch and its use
 _WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
 
 
@@ -22,13 +25,39 @@ def share(task: int, tasks: int, size: int) -> tuple[int, int]:
 
 
 @register_jitable
-def reserve(task: int, tasks: int, memory: Any) -> None:
-    """Nothing: unlike `jnp.empty`, this leaves the pages of its result untouched."""
+def _halve(column: Any, edges: Any, stride: int, code: Any) -> None:
+    last = uint32(len(edges) - 1)
+    for row in range(len(column)):
+        probe = min(uint32(code[row] + uint32(stride - 1)), last)
+        code[row] += uint32(stride) * (column[row] >= edges[probe])
 
 
 @register_jitable
-def list_rows(task: int, tasks: int, sizes: Any, node: Any, order: Any, spans: Any) -> None:
+def encode(task: int, tasks: int, arrays: Any) -> None:
+    """A binary search of each value's thresholds."""
+    values, thresholds, by_row, by_feature = arrays
+    column, code = np.empty(_WALKED_TOGETHER, values.dtype), np.empty(_WALKED_TOGETHER, np.uint32)
+    first, last = share(task, tasks, len(values))
+    longest = 1
+    while 2 * longest < thresholds.shape[1]:
+        longest *= 2
+    for start in range(first, last, _WALKED_TOGETHER):
+        count = min(_WALKED_TOGETHER, last - start)
+        for f in range(len(thresholds)):
+            for row in range(count):
+                column[row], code[row] = values[uint64(start + row), f], 0
+            stride = longest
+            while stride:
+                _halve(column[:count], thresholds[f], stride, code)
+                stride >>= 1
+            for row in range(count):
+                by_row[uint64(start + row), f] = by_feature[f, uint64(start + row)] = code[row]
+
+
+@register_jitable
+def list_rows(task: int, tasks: int, arrays: Any) -> None:
     """Sort rows by `node`. With no `node` array every row is at the root."""
+    sizes, node, order, spans = arrays
     rows, roots, shard_rows = sizes[0], sizes[1], order.shape[1]
     for shard in range(*share(task, tasks, len(order))):
         listed, own = order[shard], node[shard * shard_rows : (shard + 1) * shard_rows]
@@ -56,22 +85,20 @@ def list_rows(task: int, tasks: int, sizes: Any, node: Any, order: Any, spans: A
 @register_jitable
 def _partition(listed: Any, column: Any, goes_left: Any, spare: Any) -> int:
     """Move the rows that go left to the front, keeping their order, without a branch."""
-    lefts = uint64(0)
+    lefts, last = uint64(0), uint64(len(listed) - 1)
     for position in range(uint64(len(listed))):
+        prefetch(column, uint64(listed[min(uint64(position) + uint64(_AHEAD), last)]))
         row = listed[uint64(position)]
         listed[lefts] = spare[uint64(position) - lefts] = row
         lefts += uint64(goes_left[column[row]])
-    for position in range(uint64(len(listed)) - lefts):
-        listed[lefts + uint64(position)] = spare[uint64(position)]
+    copy(spare, listed[lefts:])
     return np.int64(lefts)  # type: ignore[return-value]
 
 
 @register_jitable
-def route_rows(
-    task: int, tasks: int, level: Any, columns: Any, feature: Any, left: Any, goes_left: Any,
-    order: Any, spans: Any,
-) -> None:  # fmt: skip
+def route_rows(task: int, tasks: int, arrays: Any) -> None:
     """Divide the rows of each node that splits between its children."""
+    level, columns, feature, left, goes_left, order, spans = arrays
     spare = np.empty(order.shape[1], order.dtype)
     for shard in range(*share(task, tasks, len(order))):
         for node in range(level[0], level[1]):
@@ -89,10 +116,9 @@ def route_rows(
 
 
 @register_jitable
-def label_rows(
-    task: int, tasks: int, nodes: Any, left: Any, order: Any, spans: Any, leaf: Any
-) -> None:
+def label_rows(task: int, tasks: int, arrays: Any) -> None:
     """Write each row's leaf."""
+    nodes, left, order, spans, leaf = arrays
     for shard in range(*share(task, tasks, len(order))):
         own = leaf[shard * order.shape[1] :]
         for node in range(nodes[0]):
@@ -126,22 +152,31 @@ def _step(
 
 
 @register_jitable
-def sum_forest(
-    task: int, tasks: int, sizes: Any, values: Any, feature: Any, threshold: Any,
-    missing_left: Any, left: Any, is_categorical: Any, bits: Any, leaf_value: Any, total: Any,
-) -> None:  # fmt: skip
+def sum_forest(task: int, tasks: int, arrays: Any) -> None:
     """Add up each row's leaves."""
+    (
+        sizes,
+        values,
+        feature,
+        threshold,
+        missing_left,
+        left,
+        is_categorical,
+        bits,
+        leaf_value,
+        total,
+    ) = arrays
     trees, depth, outputs = sizes[0], sizes[1], total.shape[1]
     at = np.empty(_WALKED_TOGETHER, np.uint32)
     first, last = share(task, tasks, min(sizes[2], len(values)))
     if task == 0:
-        total[sizes[2] :] = 0
+        clear(total[sizes[2] :])
     for start in range(first, last, _WALKED_TOGETHER):
         stop = min(last, start + _WALKED_TOGETHER)
         block, sums = values[start:stop], total[start:stop]
-        sums[:] = 0
+        clear(sums)
         for t in range(trees):
-            at[:] = 0
+            clear(at)
             for _ in range(depth):
                 _step(block, at, feature[t], threshold[t], missing_left[t], left[t],
                       is_categorical[t], bits[t])  # fmt: skip

@@ -6,7 +6,7 @@ import numpy as np
 from numba import uint64
 from numba.extending import register_jitable
 
-from jaxobj.kernels.intrinsics import add_vector, prefetch
+from jaxobj.kernels.intrinsics import add_vector, clear, copy, prefetch
 from jaxobj.kernels.routing_loops import share
 
 _BATCH = 8192  # rows gathered before they are added
@@ -54,37 +54,47 @@ def _part(plan: Any, entry: int, task: int, tasks: int) -> tuple[int, int]:
 
 
 @register_jitable
-def _add_pairs(sums: Any, rows: Any, count: int, codes: Any, starts: Any, first: int, g: Any,
-               h: Any) -> None:  # fmt: skip
-    """The hot loop for one output: one vector add for each row and feature."""
-    stride, features = uint64(codes.shape[1]), uint64(len(starts))
-    flat = codes.reshape(-1)[first:]
-    for position in range(uint64(count)):
-        later = uint64(rows[uint64(position) + uint64(_AHEAD)])
-        prefetch(flat, later * stride)
-        prefetch(flat, later * stride + (features >> uint64(1)))
-        prefetch(flat, later * stride + features - uint64(1))
-        prefetch(g, later)
-        prefetch(h, later)
-        row = uint64(rows[uint64(position)])
-        pair, base, done = (np.float64(g[row, 0]), np.float64(h[row, 0])), row * stride, uint64(0)
-        while done + uint64(4) <= features:
-            for lane in range(4):
-                f = done + uint64(lane)
-                add_vector(sums, (uint64(starts[f]) + flat[base + f]) * uint64(2), pair)
-            done += uint64(4)
-        while done < features:
-            add_vector(sums, (uint64(starts[done]) + flat[base + done]) * uint64(2), pair)
-            done += uint64(1)
+def _entry(starts: Any, feature: Any, code: Any) -> Any:
+    """A code's place among the pairs. With no `starts`, each feature has 256 bins."""
+    if starts is None:
+        return (feature * uint64(256) + code) * uint64(2)
+    return (uint64(starts[feature]) + code) * uint64(2)
 
 
 @register_jitable
-def _add_vectors(sums: Any, rows: Any, count: int, codes: Any, starts: Any, first: int, g: Any,
-                 h: Any) -> None:  # fmt: skip
+def _add_pairs(
+    sums: Any, rows: Any, codes: Any, starts: Any, first: int, last: int, g: Any, h: Any
+) -> None:
+    """The hot loop for one output: one vector add for each row and feature."""
+    stride, low, high = uint64(codes.shape[1]), uint64(first), uint64(last)
+    for position in range(len(rows) - _AHEAD):
+        later = uint64(rows[uint64(position + _AHEAD)])
+        prefetch(codes, later * stride + low)
+        prefetch(codes, later * stride + ((low + high) >> uint64(1)))
+        prefetch(codes, later * stride + high - uint64(1))
+        prefetch(g, later)
+        prefetch(h, later)
+        row, f = uint64(rows[uint64(position)]), low
+        pair = np.float64(g[row, 0]), np.float64(h[row, 0])
+        while f + uint64(4) <= high:
+            for lane in range(4):
+                add_vector(
+                    sums, _entry(starts, f + uint64(lane), codes[row, f + uint64(lane)]), pair
+                )
+            f += uint64(4)
+        while f < high:
+            add_vector(sums, _entry(starts, f, codes[row, f]), pair)
+            f += uint64(1)
+
+
+@register_jitable
+def _add_vectors(
+    sums: Any, rows: Any, codes: Any, starts: Any, first: int, last: int, g: Any, h: Any
+) -> None:
     """The same for any number of channels, four at a time."""
     lanes, outputs = uint64(sums.shape[1]), uint64(g.shape[1])
-    stats, entries = np.zeros(sums.shape[1]), np.empty(len(starts), np.uint64)
-    for position in range(count):
+    stats, entries = np.zeros(sums.shape[1]), np.empty(last - first, np.uint64)
+    for position in range(len(rows) - _AHEAD):
         later = uint64(rows[position + _AHEAD])
         prefetch(codes, later * uint64(codes.shape[1]) + uint64(first))
         prefetch(g, later * outputs)
@@ -94,8 +104,8 @@ def _add_vectors(sums: Any, rows: Any, count: int, codes: Any, starts: Any, firs
             stats[uint64(channel)] = g[row, uint64(channel)]
         for channel in range(uint64(h.shape[1])):
             stats[outputs + uint64(channel)] = h[row, uint64(channel)]
-        for f in range(uint64(len(starts))):
-            entries[uint64(f)] = (uint64(starts[uint64(f)]) + codes[row, uint64(first + f)]) * lanes
+        for f in range(first, last):
+            entries[uint64(f - first)] = (uint64(starts[uint64(f)]) + codes[row, uint64(f)]) * lanes
         for lane in range(0, sums.shape[1], 4):
             c = uint64(lane)
             four = stats[c], stats[c + uint64(1)], stats[c + uint64(2)], stats[c + uint64(3)]
@@ -104,101 +114,124 @@ def _add_vectors(sums: Any, rows: Any, count: int, codes: Any, starts: Any, firs
 
 
 @register_jitable
-def _add_batch(sums: Any, rows: Any, count: int, codes: Any, starts: Any, g: Any, h: Any) -> None:
-    passes = min(len(starts), 1 + sums.nbytes // _CACHED_BYTES)
-    for index in range(passes):
-        first, last = share(index, passes, len(starts))
-        if sums.shape[1] == 2:
-            _add_pairs(sums, rows, count, codes, starts[first:last], first, g, h)
-        else:
-            _add_vectors(sums, rows, count, codes, starts[first:last], first, g, h)
+def _gather(rows: Any, order: Any, spans: Any, node: int, first: int, last: int) -> int:
+    """List a node's rows, from its `first` to before its `last`. Returns how many there were."""
+    seen = count = 0
+    for shard in range(len(order)):
+        start, stop = spans[0, node, shard, 0], spans[0, node, shard, 1]
+        begin = start + max(0, first - seen)
+        taken = max(0, min(stop, start + last - seen) - begin)
+        for index in range(taken):
+            rows[uint64(count + index)] = (
+                shard * order.shape[1] + order[shard, uint64(begin + index)]
+            )
+        seen, count = seen + stop - start, count + taken
+    return count
 
 
 @register_jitable
-def sum_bins(
-    task: int, tasks: int, level: Any, left: Any, order: Any, spans: Any, codes: Any, starts: Any,
-    g: Any, h: Any, partial: Any,
-) -> None:  # fmt: skip
+def _sum_bins(add_rows: Any, task: int, tasks: int, starts: Any, arrays: Any) -> None:
     """Sum a task's part of each planned node into `partial[entry + task]`, `[bins, channels]`."""
+    level, left, order, spans, codes, g, h, partial = arrays
     plan, rows = _plan(level, left, spans), np.zeros(_BATCH + _AHEAD, np.uint32)
+    features = codes.shape[1]
+    passes = min(features, 1 + partial.strides[0] // _CACHED_BYTES)
     for entry in range(len(plan) - 1):
         first, last = _part(plan, entry, task, tasks)
-        if first >= last:
-            continue
-        sums, node, seen, count = partial[entry + task], plan[entry, 0], 0, 0
-        sums.reshape(-1)[:] = 0
-        for shard in range(len(order)):
-            listed = order[shard, spans[0, node, shard, 0] : spans[0, node, shard, 1]]
-            own, seen = listed[max(0, first - seen) : max(0, last - seen)], seen + len(listed)
-            while len(own):
-                taken, base = min(len(own), _BATCH - count), shard * order.shape[1]
-                for position in range(uint64(taken)):
-                    rows[uint64(count) + uint64(position)] = base + own[uint64(position)]
-                own, count = own[taken:], count + taken
-                if count == _BATCH:
-                    _add_batch(sums, rows, count, codes, starts, g, h)
-                    count = 0
-        _add_batch(sums, rows, count, codes, starts, g, h)
+        if first < last:
+            sums = partial[entry + task]
+            clear(sums)
+            for start in range(first, last, _BATCH):
+                count = _gather(
+                    rows, order, spans, plan[entry, 0], start, min(last, start + _BATCH)
+                )
+                for index in range(passes):
+                    low, high = share(index, passes, features)
+                    add_rows(sums, rows[: count + _AHEAD], codes, starts, low, high, g, h)
 
 
 @register_jitable
-def _add(a: Any, b: Any, total: Any) -> None:
-    flat = total.reshape(-1)
-    for index in range(uint64(len(a))):
-        flat[uint64(index)] = a[uint64(index)] + b[uint64(index)]
+def sum_pairs_of_256_bins(task: int, tasks: int, arrays: Any) -> None:
+    _sum_bins(_add_pairs, task, tasks, None, arrays[1:])
 
 
 @register_jitable
-def _run_sums(raw: Any, running: Any, start: int) -> None:
-    """Running sums of `[bins, channels]` as `[channels, bins]`, two channels at a time."""
+def sum_pairs(task: int, tasks: int, arrays: Any) -> None:
+    _sum_bins(_add_pairs, task, tasks, arrays[0], arrays[1:])
+
+
+@register_jitable
+def sum_vectors(task: int, tasks: int, arrays: Any) -> None:
+    _sum_bins(_add_vectors, task, tasks, arrays[0], arrays[1:])
+
+
+@register_jitable
+def _run_along(partial: Any, first: int, last: int, start: int, stop: int, running: Any) -> None:
+    """Running sums of `partial[first:last]` together, from `[bins, channels]` to the transpose."""
     for channel in range(0, len(running), 2):
-        first, second, a, b = running[channel, start:], running[channel + 1, start:], 0.0, 0.0
-        for index in range(uint64(len(raw))):
-            a += raw[uint64(index), uint64(channel)]
-            b += raw[uint64(index), uint64(channel + 1)]
-            first[uint64(index)], second[uint64(index)] = a, b
+        c, d, a, b = uint64(channel), uint64(channel + 1), 0.0, 0.0
+        if last - first == 1:
+            for index in range(start, stop):
+                a += partial[uint64(first), uint64(index), c]
+                b += partial[uint64(first), uint64(index), d]
+                running[c, uint64(index)], running[d, uint64(index)] = a, b
+            continue
+        for index in range(start, stop):
+            for part in range(first, last):
+                a += partial[uint64(part), uint64(index), c]
+                b += partial[uint64(part), uint64(index), d]
+            running[c, uint64(index)], running[d, uint64(index)] = a, b
 
 
 @register_jitable
-def _subtract(parent: Any, child: Any, sibling: Any, start: int, stop: int) -> None:
-    for channel in range(len(parent)):
-        whole, part, rest = parent[channel], child[channel], sibling[channel]
-        for index in range(uint64(start), uint64(stop)):
-            rest[uint64(index)] = whole[uint64(index)] - part[uint64(index)]
+def _subtract(whole: Any, part: Any, rest: Any) -> None:
+    for index in range(len(rest)):
+        rest[index] = whole[index] - part[index]
 
 
 @register_jitable
-def finish_bins(
-    task: int, tasks: int, level: Any, left: Any, spans: Any, starts: Any, widths: Any,
-    partial: Any, pool: Any,
-) -> None:  # fmt: skip
+def finish_bins(task: int, tasks: int, arrays: Any) -> None:
     """Merge the tasks' parts and run along the bins; a sibling is its parent less this node."""
+    level, left, spans, starts, widths, partial, pool = arrays
     plan, features = _plan(level, left, spans), len(starts)
     parent_shift, child_shift, summers = level[2], level[3], level[4]
-    merged = np.empty((widths.max(), partial.shape[2]))
     first, last = share(task, tasks, (len(plan) - 1) * features)
     for entry in range(first // features, -(-last // features)):
-        parts = [t for t in range(summers) if np.subtract(*_part(plan, entry, t, summers)) < 0]
+        low, high = summers, 0
+        for summer in range(summers):
+            begin, end = _part(plan, entry, summer, summers)
+            if begin < end:
+                low, high = min(low, summer), summer + 1
         node, parent = plan[entry, 0], plan[entry, 1]
         running = pool[node + child_shift]
         for f in range(max(0, first - entry * features), min(features, last - entry * features)):
             start, stop = starts[f], starts[f] + widths[f]
-            raw = partial[entry + parts[0], start:stop]
-            for part in parts[1:]:
-                _add(raw.reshape(-1), partial[entry + part, start:stop].reshape(-1), merged)
-                raw = merged[: widths[f]]
-            _run_sums(raw, running, start)
+            _run_along(partial, entry + low, entry + high, start, stop, running)
             if len(left):
-                sibling = pool[2 * left[parent] + 1 - node + child_shift]
-                _subtract(pool[parent + parent_shift], running, sibling, start, stop)
+                whole, rest = (
+                    pool[parent + parent_shift],
+                    pool[2 * left[parent] + 1 - node + child_shift],
+                )
+                for c in range(len(running)):
+                    _subtract(whole[c, start:stop], running[c, start:stop], rest[c, start:stop])
 
 
 @register_jitable
-def sum_groups(task: int, tasks: int, values: Any, group: Any, sums: Any) -> None:
+def copy_slots(task: int, tasks: int, arrays: Any) -> None:
+    first, pool, sums = arrays
+    start, stop = share(task, tasks, pool.shape[2])
+    for slot in range(min(len(sums), len(pool) - first[0])):
+        for channel in range(sums.shape[1]):
+            copy(pool[first[0] + slot, channel, start:stop], sums[slot, channel, start:stop])
+
+
+@register_jitable
+def sum_groups(task: int, tasks: int, arrays: Any) -> None:
     """Sum a task's rows by group into `sums[task]`."""
+    values, group, sums = arrays
     first, last = share(task, tasks, len(values))
     own, channels = sums[task], values.shape[1]
-    own[:] = 0
+    clear(own)
     for index in range(uint64(first), uint64(last)):
         row = uint64(index)
         at = min(uint64(group[row]), uint64(len(own) - 1))
@@ -233,10 +266,9 @@ def _radix_sort(bits: Any, rows: Any, count: int) -> int:
 
 
 @register_jitable
-def sort_and_sum(
-    task: int, tasks: int, keys: Any, ranks: Any, stats: Any, ordered: Any, sums: Any
-) -> None:
+def sort_and_sum(task: int, tasks: int, arrays: Any) -> None:
     """Sort each row of `keys` by `ranks`, unsigned integers in the same order, and run sums."""
+    keys, ranks, stats, ordered, sums = arrays
     size = keys.shape[1]
     bits, rows = np.empty((2, size), ranks.dtype), np.empty((2, size), np.uint32)
     for m in range(*share(task, tasks, len(keys))):

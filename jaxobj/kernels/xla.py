@@ -63,6 +63,21 @@ class XlaKernel(Kernel):
             sums = jnp.pad(sums, ((0, width - roots), (0, 0), (0, 0)))
         return _XlaHistograms(self, layout, codes, joined, node >= 0, jnp.maximum(node, 0), sums)
 
+    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+        features, width = thresholds.shape
+        base, bits = width * jnp.arange(features, dtype=jnp.int32)[None], (width - 1).bit_length()
+
+        def halve(step: Any, code: Array) -> Array:
+            stride = jnp.int32(1) << (bits - 1 - step)
+            probe = base + jnp.minimum(code + stride - 1, width - 1)
+            edge = thresholds.ravel().at[probe].get(mode="promise_in_bounds")
+            return jnp.where(values >= edge, code + stride, code).astype(dtype)
+
+        code = lax.fori_loop(
+            0, bits, halve, jnp.zeros(values.shape, dtype), unroll=self.fixed_trips
+        )
+        return Codes(code, code.T)
+
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
         copies = self._copies(len(values), groups)
         copy = jnp.arange(len(values), dtype=jnp.int32) % copies

@@ -144,10 +144,10 @@ def secant_curvature(
     return jnp.maximum(abs(g) / reach, jnp.where(across < jnp.inf, across, 0))
 
 
-def safe_derivatives(
-    objective: Objective, margin: Array, rows: Rows, g: Array, h: Array
+def safe_curvature(
+    objective: Objective, margin: Array, rows: Rows, h: Array
 ) -> tuple[Array, Array]:
-    """The true `g` and `h` where they are sound, and else the secant; both in the loss's unit."""
+    """The true `h` where it is sound, and else the secant; and the unit that it comes in."""
     sample, index = rows.sample()
 
     def sound() -> tuple[Array, Array]:
@@ -164,5 +164,4 @@ def safe_derivatives(
 
     h, unit = jax.lax.cond(newton_is_sound(objective, margin[index], sample), sound, secant)
     unit = jnp.where(unit > 0, unit, 1)
-    unit = unit.min() if h.ndim == 3 else unit[None]
-    return g / unit, h / unit
+    return h, unit.min() if h.ndim == 3 else unit[None]

@@ -267,9 +267,9 @@ def _derivatives(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, 
 
 def _safe_derivatives(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, Status]:
     objective, margin, rows = jax.lax.stop_gradient((objective, margin, rows))
-    g, h = curvature.safe_derivatives(
-        objective, margin, rows, *objective.evaluate(margin, rows)[1:]
-    )
+    _, g, h = objective.evaluate(margin, rows)
+    h, unit = curvature.safe_curvature(objective, margin, rows, h)
+    g, h = g / unit, h / unit
     return (g, h), derivative_status(g, h)
 
 

@@ -31,6 +31,7 @@ class Report:
     zero_curvature: float
     negative_curvature: float
     step: str
+    all_clear: str = "The derivatives are finite, and agree with finite differences."
 
     @property
     def ok(self) -> bool:
@@ -43,7 +44,7 @@ class Report:
         }
         findings = [f"Problem: {problem}" for problem in self.problems]
         lines = [
-            *(findings or ["The derivatives are finite, and agree with finite differences."]),
+            *(findings or [self.all_clear]),
             f"The curvature is zero in {self.zero_curvature:.0%} of rows, and negative in "
             f"{self.negative_curvature:.0%}.",
             f'step="auto" will {plans[self.step]}.',

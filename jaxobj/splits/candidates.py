@@ -34,20 +34,14 @@ def _category_keys(search: Search, sums: Array) -> Array:
 
     With several outputs, the one that differs most between the categories decides.
     """
-    diagonal = jax.vmap(functools.partial(_diagonal_sums, search), 1, 1)(search.narrow(sums))
-    weights = jax.vmap(leaf_weight, (1, None), 1)(diagonal, search.rules)
-    spread = -(weights * diagonal.g).sum(1) + diagonal.g.sum(1) * leaf_weight(
-        Sums(diagonal.g.sum(1), diagonal.h.sum(1)), search.rules
-    )
-    keys = weights[jnp.argmax(spread) if len(weights) > 1 else 0]
-    noise = 0 if search.noise is None else search.noise[:, None]
-    is_present = jnp.any(abs(sums) > noise, axis=0) & (jnp.arange(len(keys)) > 0)
-    return jnp.where(is_present, keys, jnp.nan)
-
-
-def _diagonal_sums(search: Search, sums: Array) -> Sums:
-    g, h = search.channels.unpack(sums)
-    return Sums(g, jnp.diagonal(h) if h.ndim == 2 else h)
+    unpacked = search.unpack(sums)
+    g, h = unpacked.g, unpacked.diagonal
+    weights = leaf_weight(Sums(g, h), search.rules)
+    keys = weights[0]
+    if len(weights) > 1:
+        pooled = leaf_weight(Sums(g.sum(1), h.sum(1)), search.rules)
+        keys = weights[jnp.argmax(((pooled[:, None] - weights) * g).sum(1))]
+    return jnp.where(search.has_rows(sums) & (jnp.arange(len(keys)) > 0), keys, jnp.nan)
 
 
 def _pick(per_feature: Array | None, block: Block) -> Array | None:

@@ -1,9 +1,11 @@
-"""The second-order maths of one leaf and one split.
+"""The second-order maths of a leaf and of a split.
 
-A leaf whose rows sum to `g` (`[outputs]`) and `h` (`[outputs]`, or `[outputs, outputs]` when it
-is full) is given the weight `w` that minimises `g·w + ½ w·(h + λ)·w + α|w|`.
+A leaf whose rows sum to `g` and `h` is given the weight `w` that minimises
+`g·w + ½ w·(h + λ)·w + α|w|`. Axis 0 is the outputs (axes 0 and 1, for a full Hessian). Candidates
+broadcast along the axes after it, which is the order in which XLA can vectorise them.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +23,26 @@ _UNROLLED_OUTPUTS = 4
 class Sums(NamedTuple):
     g: Array
     h: Array
+
+    @property
+    def is_full(self) -> bool:
+        return self.h.ndim > self.g.ndim
+
+    @property
+    def diagonal(self) -> Array:
+        return jnp.stack([self.h[k, k] for k in range(len(self.g))]) if self.is_full else self.h
+
+
+def per_output(values: Array, like: Array) -> Array:
+    """A scalar or `[outputs]` array, shaped to broadcast against `like`."""
+    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
+
+
+def over_outputs(terms: Array) -> Array:
+    """The sum over axis 0, in forms that XLA vectorises; it does not a fused reduction."""
+    if len(terms) <= _UNROLLED_OUTPUTS:
+        return functools.reduce(jnp.add, terms)
+    return lax.optimization_barrier(terms).sum(0)
 
 
 class Bounds(NamedTuple):
@@ -51,11 +73,14 @@ class Regularizers:
     def ridge(self) -> Array:
         return self.reg_lambda if self.unit is None else self.reg_lambda * self.unit
 
-    def over_outputs(self, terms: Array) -> Array:
-        return jnp.sum(terms if self.influence is None else terms * self.influence)
+    def in_gain(self, terms: Array) -> Array:
+        """Each output's part of a gain, added up."""
+        return over_outputs(
+            terms if self.influence is None else terms * per_output(self.influence, terms)
+        )
 
     def penalty(self, weight: Array) -> Array:
-        return self.ridge * weight**2 / 2 + self.reg_alpha * abs(weight)
+        return per_output(self.ridge, weight) * weight**2 / 2 + self.reg_alpha * abs(weight)
 
     def status(self, is_full: bool) -> Status:
         values = jnp.stack([getattr(self, name) for name in _NAMES])
@@ -67,46 +92,60 @@ class Regularizers:
 
     def limit(self, weight: Array, bounds: Bounds | None = None) -> Array:
         most = jnp.where(self.max_delta_step > 0, self.max_delta_step, jnp.inf)
-        weight = jnp.clip(weight, -most, most)
-        return weight if bounds is None else jnp.clip(weight, *bounds)
+        weight = _clip(weight, -most, most)
+        return weight if bounds is None else _clip(weight, *(per_output(b, weight) for b in bounds))
+
+
+def _clip(values: Array, lower: Array, upper: Array) -> Array:
+    # These selects are one instruction each; `jnp.clip` spends several on NaN.
+    values = jnp.where(values < lower, lower, values)
+    return jnp.where(values > upper, upper, values)
 
 
 def _divide(numerator: Array, denominator: Array, is_valid: Array) -> Array:
     return jnp.where(is_valid, numerator / jnp.where(is_valid, denominator, 1), 0)
 
 
-def _solve(matrix: Array, vector: Array) -> Array:
+def _solve(matrix: Array, vector: Array, diagonal: Array) -> Array:
     """Gauss-Jordan elimination that leaves at zero any output whose pivot is not positive.
 
     The outputs that remain form a positive definite system, so the step is finite and downhill.
     """
     size = len(vector)
-    noise = 16 * np.finfo(matrix.dtype).eps * abs(jnp.diagonal(matrix))
+    noise = 16 * np.finfo(matrix.dtype).eps * abs(diagonal)
 
     def eliminate(k: Any, system: Array) -> Array:
-        pivot = _divide(system[k], system[k, k], system[k, k] > noise[k])[None]
-        return jnp.where(jnp.arange(size)[:, None] == k, pivot, system - system[:, k, None] * pivot)
+        pivot = _divide(system[k], system[k, k][None], (system[k, k] > noise[k])[None])[None]
+        is_pivot = per_output(jnp.arange(size) == k, system)
+        return jnp.where(is_pivot, pivot, system - system[:, k, None] * pivot)
 
     system = jnp.concatenate([matrix, vector[:, None]], axis=1)
-    return lax.fori_loop(0, size, eliminate, system, unroll=size <= _UNROLLED_OUTPUTS)[:, size]
+    if size > _UNROLLED_OUTPUTS:
+        return lax.fori_loop(0, size, eliminate, system)[:, size]
+    return functools.reduce(lambda system, k: eliminate(k, system), range(size), system)[:, size]
 
 
 def leaf_weight(sums: Sums, rules: Regularizers, bounds: Bounds | None = None) -> Array:
     """`−g / (h + λ)`, after L1 shrinkage and within the limits; 0 unless `h + λ` is positive."""
     g, h = sums
-    if h.ndim == 2:
-        return -_solve(h + jnp.diag(jnp.broadcast_to(rules.ridge, g.shape)), g)
-    shrunk = jnp.where(abs(g) >= rules.reg_alpha, g - jnp.sign(g) * rules.reg_alpha, 0)
-    curvature = h + rules.ridge
-    return rules.limit(_divide(-shrunk, curvature, curvature > 0), bounds)
+    curvature = sums.diagonal + per_output(rules.ridge, g)
+    if sums.is_full:
+        matrix = jnp.where(per_output(jnp.eye(len(g), dtype=bool), h), curvature[None], h)
+        return -_solve(matrix, g, curvature)
+    alpha = rules.reg_alpha
+    pull = jnp.where(g >= alpha, alpha - g, jnp.where(g <= -alpha, -alpha - g, 0))
+    return rules.limit(_divide(pull, curvature, curvature > 0), bounds)
 
 
-def improvement(sums: Sums, rules: Regularizers, old: Array, new: Array) -> Array:
-    """How far a leaf's penalised quadratic falls as its weight moves from `old` to `new`."""
+def _improvement(sums: Sums, rules: Regularizers, old: Array, new: Array) -> Array:
+    """How far each output's part of a leaf's penalised quadratic falls, from `old` to `new`."""
     middle = (old + new) / 2
-    bend = (sums.h * middle[None]).sum(1) if sums.h.ndim == 2 else sums.h * middle
-    slope = sums.g + bend + rules.ridge * middle
-    return rules.over_outputs((old - new) * slope + rules.reg_alpha * (abs(old) - abs(new)))
+    ridge = per_output(rules.ridge, middle)
+    if sums.is_full:
+        bend = over_outputs(sums.h * middle[:, None]) + ridge * middle
+    else:
+        bend = (sums.h + ridge) * middle
+    return (old - new) * (sums.g + bend) + rules.reg_alpha * (abs(old) - abs(new))
 
 
 def split_gain(
@@ -118,13 +157,17 @@ def split_gain(
     parent's weight, less the penalty on that weight, which two leaves would pay twice.
     """
     weights = [leaf_weight(side, rules, bounds) for side in (left, right)]
-    penalty = rules.over_outputs(rules.penalty(parent_weight))
-    won = improvement(left, rules, parent_weight, weights[0])
-    won += improvement(right, rules, parent_weight, weights[1])
-    return won - penalty - rules.gamma, weights[0], weights[1]
+    old = per_output(parent_weight, left.g)
+    won = _improvement(left, rules, old, weights[0]) + _improvement(right, rules, old, weights[1])
+    return rules.in_gain(won - rules.penalty(old)) - rules.gamma, weights[0], weights[1]
 
 
-def cover(h: Array, unit: Array | None = None) -> Array:
+def rounding_gain(sums: Sums, rules: Regularizers, weight: Array) -> Array:
+    """What any split at all appears to gain, because the parent's weight is rounded."""
+    return rules.in_gain(abs(sums.diagonal) * (16 * np.finfo(weight.dtype).eps * weight) ** 2)
+
+
+def cover(sums: Sums, rules: Regularizers) -> Array:
     """The Hessian as one number, which `min_child_weight` is compared with: trace / outputs."""
-    diagonal = jnp.diagonal(h) if h.ndim == 2 else h
-    return jnp.mean(diagonal if unit is None else diagonal / unit)
+    h = sums.diagonal
+    return over_outputs(h if rules.unit is None else h * per_output(1 / rules.unit, h)) / len(h)

@@ -9,11 +9,19 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxobj.pytree import pytree, static
-from jaxobj.splits.newton import Bounds, Regularizers, cover, improvement, leaf_weight, split_gain
+from jaxobj.splits.newton import (
+    Bounds,
+    Regularizers,
+    Sums,
+    cover,
+    leaf_weight,
+    over_outputs,
+    rounding_gain,
+    split_gain,
+)
 from jaxobj.splits.stats import Channels
 
 
@@ -29,10 +37,8 @@ class Choice(NamedTuple):
     feature: Array
     threshold: Array
     missing_left: Array
-    left_weight: Array
-    right_weight: Array
-    left_cover: Array
-    right_cover: Array
+    weight: Array  # [3, outputs]: the left child's, the right child's and the node's own
+    cover: Array  # [3]
 
 
 @pytree
@@ -47,83 +53,74 @@ class Search:
     monotone: Array | None = None  # [features]: −1, 0 or 1
     is_usable: Array | None = None  # [features]
 
-    def narrow(self, sums: Array) -> Array:
-        return sums.astype(self.rules.gamma.dtype)
+    def unpack(self, sums: Array) -> Sums:
+        return self.channels.unpack(sums.astype(self.rules.gamma.dtype))
 
-    def weight(self, sums: Array) -> Array:
-        return leaf_weight(self.channels.unpack(self.narrow(sums)), self.rules, self.bounds)
-
-    def cover(self, sums: Array) -> Array:
-        return cover(self.channels.unpack(sums).h, self.rules.unit)
-
-    def _can_be_leaf(self, side: Array) -> Array:
-        has_rows = jnp.any(abs(side) > (0 if self.noise is None else self.narrow(self.noise)))
-        return has_rows & (self.cover(side) >= self.rules.min_child_weight)
+    def has_rows(self, sums: Array) -> Array:
+        """Whether any of `[channels, ...]` sums is more than a rounding error."""
+        sizes = abs(sums.astype(self.rules.gamma.dtype))
+        if len(sums) > 4:
+            return over_outputs(sizes) > (0 if self.noise is None else self.noise.sum())
+        noise = [0] * len(sums) if self.noise is None else self.noise
+        return functools.reduce(jnp.logical_or, map(jnp.greater, sizes, noise))
 
     def _evaluate(
-        self, running: Array, moved: Array, total: Array, parent: Array, sign: Array | None
+        self, left: Array, right: Array, parent: Array, sign: Array | None
     ) -> tuple[Array, Array, Array]:
-        """One candidate; `moved` is the missing rows' sums if they go right, and else zero."""
-        sides = self.narrow(running - moved), self.narrow(total - running + moved)
-        left, right = map(self.channels.unpack, sides)
-        gain, *weights = split_gain(left, right, parent, self.rules, self.bounds)
-        is_allowed = self._can_be_leaf(sides[0]) & self._can_be_leaf(sides[1])
+        """The gains and weights for `[channels, ...]` sums either side."""
+        sides = self.unpack(left), self.unpack(right)
+        gain, *weights = split_gain(*sides, parent, self.rules, self.bounds)
+        is_allowed = self.has_rows(left) & self.has_rows(right)
+        for side in sides:
+            is_allowed &= cover(side, self.rules) >= self.rules.min_child_weight
         if sign is not None:
-            is_allowed &= jnp.all(sign * (weights[1] - weights[0]) >= 0)
+            is_allowed &= over_outputs((sign[None] * (weights[1] - weights[0]) < 0) * 1) == 0
         # Overflow must win the search, so that it is noticed.
-        gain = jnp.where(jnp.isnan(gain), jnp.inf, gain)
-        return jnp.where(is_allowed, gain, -jnp.inf), *weights  # type: ignore[return-value]
+        gain = jnp.where(gain < jnp.inf, gain, jnp.inf)
+        return jnp.where(is_allowed, gain, -jnp.inf), weights[0], weights[1]
 
-    def gains_by_direction(self, candidates: Candidates) -> list[Array]:
-        """`[features, candidates]` gains with missing values going right and, if any, left."""
-        running, threshold = candidates
-        missing, total, parent = running[..., 0], running[..., -1], self.weight(running[:, 0, -1])
-        each_threshold = jax.vmap(self._evaluate, (1, None, None, None, None))
-        each_feature = jax.vmap(each_threshold, (1, 1, 1, None, 0))
-        exists = ~jnp.isnan(threshold)
-        if self.is_usable is not None:
-            exists &= self.is_usable[:, None]
-        nothing = jnp.zeros_like(missing)
-        return [
-            jnp.where(
-                exists, each_feature(running, moved, total, parent, self.monotone)[0], -jnp.inf
-            )
-            for moved in ([missing, nothing] if self.has_missing else [nothing])
-        ]
+    def _parent_weight(self, candidates: Candidates) -> Array:
+        return leaf_weight(self.unpack(candidates.running[:, 0, -1]), self.rules, self.bounds)
 
     def gains(self, candidates: Candidates) -> tuple[Array, Array]:
         """Each candidate's gain, and whether missing values go left for it. Ties go right."""
-        gains = self.gains_by_direction(candidates)
-        return functools.reduce(jnp.maximum, gains), gains[-1] > gains[0]
+        running, threshold = candidates
+        parent, rest = self._parent_weight(candidates), running[..., -1:] - running
+        sign = None if self.monotone is None else self.monotone[:, None]
+        gain = if_left = self._evaluate(running, rest, parent, sign)[0]
+        if self.has_missing:
+            missing = running[..., :1]
+            gain = self._evaluate(running - missing, rest + missing, parent, sign)[0]
+        exists = ~jnp.isnan(threshold)
+        if self.is_usable is not None:
+            exists &= self.is_usable[:, None]
+        return jnp.where(exists, jnp.where(if_left > gain, if_left, gain), -jnp.inf), if_left > gain
 
     def best(self, candidates: Candidates) -> Choice:
         """The first candidate with the highest gain."""
         gains = jax.lax.stop_gradient(self.gains(candidates)[0])
         feature = first_maximum(gains.max(axis=1))
         at = first_maximum(gains[feature])
-        running, missing, total = (candidates.running[:, feature, c] for c in (at, 0, -1))
-        moved = jnp.stack([missing, jnp.zeros_like(missing)])
-        sign = None if self.monotone is None else self.monotone[feature]
-        parent = self.weight(total)
-        each_way = jax.vmap(self._evaluate, (None, 0, None, None, None))
-        gain, left, right = each_way(running, moved, total, parent, sign)
-        missing_left = gain[1] > gain[0]
-        if self.noise is not None:
-            missing_left &= jnp.any(abs(missing) > self.noise)
+        picked = candidates.running[:, feature][:, jnp.stack([at, 0, gains.shape[1] - 1])]
+        return self._describe(
+            picked, feature, candidates.threshold[feature, at], gains[feature, at] > -jnp.inf
+        )
 
-        def chosen(both: Array) -> Array:
-            return jnp.where(missing_left, both[1], both[0])
-
-        # Rounding the parent's weight is worth about this much, to any split at all.
-        whole = self.channels.unpack(self.narrow(total))
-        rounding = 16 * np.finfo(gain.dtype).eps * parent
-        dust = abs(improvement(whole._replace(g=0 * whole.g), self.rules, rounding, 0 * parent))
-        gain = jnp.where((chosen(gain) > 0) & (chosen(gain) <= dust), 0, chosen(gain))
-        gain = jnp.where(gains[feature, at] > -jnp.inf, gain, -jnp.inf)
-        sides = running - chosen(moved), total - running + chosen(moved)
-        covers = [self.cover(self.narrow(side)) for side in sides]
-        threshold = candidates.threshold[feature, at]
-        return Choice(gain, feature, threshold, missing_left, chosen(left), chosen(right), *covers)
+    def _describe(self, picked: Array, feature: Array, threshold: Array, exists: Array) -> Choice:
+        """A candidate in full, from the `[channels, 3]` sums up to it, missing, and in all."""
+        running, missing, total = picked[:, :1], picked[:, 1:2], picked[:, 2:]
+        lefts = running - missing * jnp.array([[1, 0]])
+        whole = self.unpack(total[:, 0])
+        parent = leaf_weight(whole, self.rules, self.bounds)
+        sign = None if self.monotone is None else self.monotone[feature][None]
+        gains = self._evaluate(lefts, total - lefts, parent, sign)[0]
+        missing_left = (gains[1] > gains[0]) & self.has_rows(missing[:, 0])
+        gain = jnp.where(exists, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf)
+        gain = jnp.where((gain > 0) & (gain <= rounding_gain(whole, self.rules, parent)), 0, gain)
+        left = jnp.where(missing_left, running, running - missing)
+        family = self.unpack(jnp.concatenate([left, total - left, total], axis=1))
+        weights = leaf_weight(family, self.rules, self.bounds)
+        return Choice(gain, feature, threshold, missing_left, weights.T, cover(family, self.rules))
 
 
 def first_maximum(values: Array) -> Array:

@@ -161,7 +161,9 @@ def _search(
     if wants_all:
         return SplitGains(*result, status)
     choice, categories = result
-    weights = [w if g.ndim == 2 else w[..., 0] for w in (choice.left_weight, choice.right_weight)]
+    weights = jnp.moveaxis(
+        choice.weight if g.ndim == 2 else choice.weight[..., 0], int(node is not None), 0
+    )
     return Split(
         choice.gain > 0, choice.feature, choice.threshold, choice.missing_left, choice.gain,
         weights[0], weights[1], categories, status,

@@ -27,7 +27,7 @@ class Channels(NamedTuple):
 
     def unpack(self, sums: Array) -> Sums:
         g, h = sums[: self.outputs], sums[self.outputs : self.count]
-        return Sums(g, h.reshape(self.outputs, self.outputs) if self.is_full else h)
+        return Sums(g, h.reshape(self.outputs, *g.shape) if self.is_full else h)
 
 
 def as_columns(g: Array, h: Array) -> tuple[Array, Array]:

@@ -16,7 +16,7 @@ from jaxobj.splits.scan import Choice, Search
 from jaxobj.trees.monotone import child_bounds, unbounded
 from jaxobj.trees.tree import Tree
 
-_SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
+_SCANNED_TOGETHER = 2**17  # sums in one step of a CPU's scan, so that they stay in its cache
 _NOISE = 2.0**-40  # of the root's sums: what rounding can leave in a sibling found by subtraction
 
 
@@ -84,11 +84,11 @@ def _split_level(
     left, bounds = _put(growth.left, children, first), growth.bounds
     if search.monotone is not None:
         sign = search.monotone[own.feature]
-        below = child_bounds(_take(bounds, first, width), sign, own.left_weight, own.right_weight)
+        below = child_bounds(_take(bounds, first, width), sign, own.weight[:, 0], own.weight[:, 1])
         at = jnp.where(splits, children, len(left))[:, None] + jnp.arange(2)[None]
         bounds = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), bounds, below)
 
-    is_lighter = choices.left_cover <= choices.right_cover
+    is_lighter = choices.cover[:, 0] <= choices.cover[:, 1]
     level = Level(depth, first, stop, choices.feature, left, goes_left, is_lighter)
     next_width = min(2 * width, sizes.width)
     histograms = growth.histograms.descend(level, next_width, depth == sizes.depth - 1)
@@ -96,16 +96,16 @@ def _split_level(
     return _Growth(histograms, stop, next_stop, choices, left, goes_left, bounds)
 
 
-def _as_tree(data: BinnedData, search: Search, sizes: Sizes, growth: _Growth, root: Array) -> Tree:
+def _as_tree(data: BinnedData, sizes: Sizes, growth: _Growth) -> Tree:
     choices, left, goes_left = _take(
         (growth.choices, growth.left, growth.goes_left), 0, sizes.nodes
     )
     is_split = left != jnp.arange(sizes.nodes)
     children = jnp.where(is_split, left, sizes.nodes)[:, None] + jnp.arange(2)[None]
 
-    def by_node(at_root: Array, at_left: Array, at_right: Array) -> Array:
-        values = jnp.zeros((sizes.nodes, *at_root.shape), at_root.dtype).at[0].set(at_root)
-        return values.at[children].set(jnp.stack([at_left, at_right], axis=1), mode="drop")
+    def by_node(families: Array) -> Array:
+        values = jnp.zeros_like(families[:, 0]).at[0].set(families[0, 2])
+        return values.at[children].set(families[:, :2], mode="drop")
 
     is_categorical = is_split & jnp.isnan(choices.threshold)
     bits = goes_left if any(block.is_categorical for block in data.blocks) else goes_left[:, :0]
@@ -116,9 +116,9 @@ def _as_tree(data: BinnedData, search: Search, sizes: Sizes, growth: _Growth, ro
         left=left,
         is_categorical=is_categorical,
         left_categories=jnp.packbits(bits & is_categorical[:, None], axis=1, bitorder="little"),
-        value=by_node(search.weight(root), choices.left_weight, choices.right_weight),
+        value=by_node(choices.weight),
         gain=jnp.where(is_split, choices.gain, 0),
-        cover=by_node(search.cover(search.narrow(root)), choices.left_cover, choices.right_cover),
+        cover=by_node(choices.cover),
         depth=sizes.depth,
         schema=data.schema,
     )
@@ -142,22 +142,20 @@ def grow(
     histograms = kernel.histograms(
         data.stored, data.layout, stats, node, roots=1, width=sizes.width, nodes=room
     )
-    sums = histograms.read(0, 0, 1)[0]
-    search = dataclasses.replace(search, noise=_NOISE * abs(sums).max(axis=1))
+    dtype = stats[0].dtype
+    noise = _NOISE * abs(histograms.read(0, 0, 1)[0, :, : data.blocks[0].width]).max(axis=1)
+    search = dataclasses.replace(search, noise=noise.astype(dtype))
 
-    number, outputs = (
-        jnp.zeros(room, stats[0].dtype),
-        jnp.zeros_like(stats[0], shape=(room, stats[0].shape[1])),
-    )
+    number, weights = jnp.zeros(room, dtype), jnp.zeros((room, 3, search.channels.outputs), dtype)
     flag, integer = jnp.zeros(room, bool), jnp.zeros(room, jnp.int32)
     growth = _Growth(
         histograms,
         jnp.int32(0),
         jnp.int32(1),
-        Choice(number, integer, number, flag, outputs, outputs, number, number),
+        Choice(number, integer, number, flag, weights, weights[..., 0]),
         jnp.arange(room, dtype=jnp.int32),
         jnp.zeros((room, data.thresholds.shape[1]), bool),
-        None if search.monotone is None else unbounded(outputs),
+        None if search.monotone is None else unbounded(weights[:, 0]),
     )
     if kernel.fixed_trips:
         for depth in range(sizes.depth):
@@ -168,5 +166,5 @@ def grow(
             lambda state: (state[0] + 1, _split_level(kernel, data, search, sizes, *state)),
             (np.int32(0), growth),
         )
-    tree = _as_tree(data, search, sizes, growth, sums[:, data.blocks[0].width - 1])
+    tree = _as_tree(data, sizes, growth)
     return tree, growth.histograms.leaves(growth.left, growth.stop)

@@ -1,0 +1,17 @@
+import importlib
+import platform
+import sys
+
+import jax
+
+from benchmarks.harness import CORES
+
+SUITES = ("core", "boosting", "losses", "interop", "coupled", "sweep")
+
+print(
+    f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {CORES} cores"
+)
+for name in sys.argv[1:] or SUITES:
+    # `boosting.rounds` runs one table of a suite.
+    suite, _, function = name.partition(".")
+    getattr(importlib.import_module(f"benchmarks.{suite}"), function or "main")()
