@@ -136,6 +136,17 @@ def _row_status(objective: Coupled, rows: Rows) -> Status:
     return objective.screen(rows, ())[1]
 
 
+def take(columns: T, index: Array) -> T:
+    """The rows `index` of each array. The barriers keep XLA from fusing arithmetic into the
+    look-ups, where it would not be vectorised."""
+    return jax.lax.optimization_barrier(
+        jax.tree.map(
+            lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False),
+            jax.lax.optimization_barrier(columns),
+        )
+    )
+
+
 def require_flat(column: Any, name: str) -> None:
     if getattr(column, "ndim", None) != 1:
         shape = jax.tree.map(np.shape, column)

@@ -5,27 +5,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxobj.objectives.coupled.base import remembered, require_flat
-from jaxobj.pytree import is_traced
+from jaxobj.pytree import is_traced, pytree, static
 
 # Each block is compiled apart, so a new one must save this share of all the work.
-_WORTH_A_BLOCK = 1 / 12
+_WORTH_A_BLOCK = 1 / 5
 _FREE_CELLS, _FREE_PAIRS = 2**13, 2**20
 
 
-class Block(NamedTuple):
-    """Queries of similar size. A query's last row is repeated to fill its line."""
+@pytree
+class Block:
+    """Queries of similar size, whose rows lie along `axis`. The last row is repeated as padding."""
 
-    index: Any  # [queries, width]
-    size: Any  # [queries]
+    index: Any
+    size: Any  # of each query
+    axis: int = static()
 
 
 class Groups(NamedTuple):
     blocks: tuple[Block, ...]
     cell: Any  # [rows]: where each row is, with the blocks flattened and joined
-    code: Any  # [rows]: a number for each id, and −1 for a missing one
 
 
-def read_groups(ids: Any) -> Groups:
+def read_groups(ids: Any) -> tuple[Any, Groups]:
+    """A number for each row's id, which is −1 if it is missing, and the blocks."""
     if is_traced(ids[:1] if isinstance(ids, list | tuple) else ids):
         raise ValueError(
             "`y['group']` is traced, but the groups fix the program's shapes. Close over the ids "
@@ -68,8 +70,15 @@ def _widths(sizes: np.ndarray) -> list[int]:
     return divide(*np.unique(sizes, return_counts=True))
 
 
+def _block(order: np.ndarray, start: np.ndarray, size: np.ndarray, width: int) -> Block:
+    index = order[start[:, None] + np.minimum(np.arange(width), size[:, None] - 1)].astype(np.int32)
+    size = size[:, None].astype(np.int32)
+    # Compiled loops are quick along the last axis, so that should be the longer one.
+    return Block(index, size, 1) if width > len(size) else Block(index.T.copy(), size.T, 0)
+
+
 @remembered
-def _arrange(ids: np.ndarray) -> Groups:
+def _arrange(ids: np.ndarray) -> tuple[Any, Groups]:
     code = _codes(ids)
     order = np.argsort(code, kind="stable")
     starts = np.flatnonzero(np.diff(code[order], prepend=-2))
@@ -78,10 +87,9 @@ def _arrange(ids: np.ndarray) -> Groups:
     block_of = np.searchsorted(widths, sizes)
     blocks, cell, filled = [], np.empty(len(ids), np.int32), 0
     for number, width in enumerate(widths):
-        start, size = starts[block_of == number, None], sizes[block_of == number, None]
-        place = np.arange(width)
-        index = order[start + np.minimum(place, size - 1)]
-        cell[index[place < size]] = filled + np.flatnonzero(place < size)
-        blocks.append(Block(index.astype(np.int32), size.ravel().astype(np.int32)))
-        filled += index.size
-    return Groups(tuple(blocks), cell, code.astype(np.int32))
+        block = _block(order, starts[block_of == number], sizes[block_of == number], width)
+        is_row = np.expand_dims(np.arange(width), 1 - block.axis) < block.size
+        cell[block.index[is_row]] = filled + np.flatnonzero(is_row)
+        blocks.append(block)
+        filled += is_row.size
+    return code.astype(np.int32), Groups(tuple(blocks), cell)

@@ -8,79 +8,82 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.objectives.coupled import ndcg
-from jaxobj.objectives.coupled.base import require_flat
-from jaxobj.objectives.coupled.queries import Query, Ranking
+from jaxobj.control import with_tangent_of
+from jaxobj.objectives.coupled import ndcg as dcg
+from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.objectives.objective import Objective
 from jaxobj.objectives.rows import Rows
 
-_DEFAULT_K = 32
+_NEAR = 0.01  # LambdaRank divides by this plus the gap in margins, to favour close pairs
 
 
 class Row(NamedTuple):
-    """A pair is led by the row of lower `rank`."""
+    """A pair is led by the row of lower `rank`. Each step of a loop takes one leader a query."""
 
     margin: Array
     label: Array
     weight: Array
     rank: Array
-    gain: Array | None = None
-    discount: Array | None = None
+    gain: Any = None
+    discount: Any = None
 
 
 class Pairwise(Ranking):
     """A loss for one pair. Make one with `jaxobj.pairwise`."""
 
-    def read(self, *arguments: Any) -> tuple[Rows, tuple[int, ...]]:  # type: ignore[override]
-        rows, shape = super().read(*arguments)
-        require_flat(rows.y["label"], "label")
-        return rows, shape
-
     def pair_loss(self) -> Objective:
         return self
 
-    def line_up(self, query: Query) -> tuple[Row, Array]:
-        """The rows, and the places of those that lead pairs."""
-        places = jnp.arange(len(query.margin))
-        weight = query.weights * lax.rsqrt(query.where.sum(dtype=query.margin.dtype))
-        return Row(query.margin, query.label, weight, places), places
+    def line_up(self, queries: Queries) -> tuple[Row, Row]:
+        """The rows, and those of them that lead pairs, in order of rank."""
+        weight = queries.weights * lax.rsqrt(queries.sum(queries.where))
+        rows = Row(queries.margin, queries.label, weight, queries.places)
+        return rows, rows
 
-    def query_losses(self, query: Query) -> Array:
-        rows, places = self.line_up(query)
-        loss = jax.vmap(self.pair_loss())
-
-        @jax.checkpoint
-        def add(total: Array, leader: Row) -> tuple[Array, None]:
-            lead, labels, _, weight = _pairs(leader, rows)
-            return total + _weighted(weight, loss(lead, labels)), None
-
-        leaders = jax.tree.map(lambda x: x[places], rows)
-        return lax.scan(add, jnp.zeros_like(query.margin), leaders)[0]
-
-    def query_derivatives(self, query: Query) -> tuple[Array, Array]:
-        rows, places = self.line_up(query)
-        derivatives = jax.vmap(jax.value_and_grad(jax.grad(self.pair_loss())))
+    def _over_leaders(self, queries: Queries, add: Callable[..., Any], totals: Any) -> Any:
+        rows, leaders = self.line_up(queries)
 
         @jax.checkpoint
-        def add(totals: tuple[Array, Array], leader: Row) -> Any:
-            lead, labels, sign, weight = _pairs(leader, rows)
-            g, h = (_weighted(weight, x) for x in derivatives(lead, labels))
-            return (totals[0] - sign * g, totals[1] + h), ((sign * g).sum(), h.sum())
+        def step(rank: Array, totals: Any) -> Any:
+            return add(totals, jax.tree.map(lambda x: queries.at(x, rank), leaders), rows)
 
-        leaders = jax.tree.map(lambda x: x[places], rows)
-        (g, h), (leader_g, leader_h) = lax.scan(add, (jnp.zeros_like(query.margin),) * 2, leaders)
-        return g.at[places].add(leader_g), h.at[places].add(leader_h)
+        return lax.fori_loop(0, leaders.rank.shape[queries.axis], step, totals)
+
+    def query_losses(self, queries: Queries) -> Array:
+        def add(total: Array, leader: Row, rows: Row) -> Array:
+            lead, labels, _ = _pairs(leader, rows)
+            weight = _weights(leader, rows, lax.stop_gradient(lead))
+            return total + _weighted(weight, jax.vmap(jax.vmap(self.pair_loss()))(lead, labels))
+
+        return self._over_leaders(queries, add, jnp.zeros_like(queries.margin))
+
+    def query_derivatives(self, queries: Queries) -> tuple[Array, Array]:
+        def add(totals: tuple[Array, Array], leader: Row, rows: Row) -> tuple[Array, Array]:
+            lead, labels, sign = _pairs(leader, rows)
+            weight, is_leader = _weights(leader, rows, lead), rows.rank == leader.rank
+            g, h = slope_and_curvature(self.pair_loss(), lead, labels)
+            g, h = _weighted(weight, sign * g), _weighted(weight, h)
+            return (
+                totals[0] + jnp.where(is_leader, queries.sum(g), -g),
+                totals[1] + jnp.where(is_leader, queries.sum(h), h),
+            )
+
+        return self._over_leaders(queries, add, (jnp.zeros_like(queries.margin),) * 2)
 
 
-def _pairs(leader: Row, rows: Row) -> tuple[Array, tuple[Array, Array], Array, Array]:
-    """How far the better row is ahead, the labels, 1 if the leader is better, and the weight."""
+def _pairs(leader: Row, rows: Row) -> tuple[Array, tuple[Array, Array], Array]:
+    """How far the better row is ahead, the labels, and 1 if the leader is better, else −1."""
     sign = jnp.where(leader.label > rows.label, 1, -1).astype(rows.margin.dtype)
     labels = jnp.maximum(leader.label, rows.label), jnp.minimum(leader.label, rows.label)
+    return sign * (leader.margin - rows.margin), labels, sign
+
+
+def _weights(leader: Row, rows: Row, lead: Array) -> Array:
     weight = leader.weight * rows.weight
     if rows.gain is not None:
-        weight *= abs((leader.gain - rows.gain) * (leader.discount - rows.discount))
-    is_pair = (leader.rank < rows.rank) & (leader.label != rows.label)
-    return sign * (leader.margin - rows.margin), labels, sign, jnp.where(is_pair, weight, 0)
+        swap = (leader.gain - rows.gain) * (leader.discount - rows.discount)
+        weight *= abs(swap) / (_NEAR + abs(lead))
+    return jnp.where((leader.rank < rows.rank) & (leader.label != rows.label), weight, 0)
 
 
 def _weighted(weight: Array, values: Array) -> Array:
@@ -88,10 +91,14 @@ def _weighted(weight: Array, values: Array) -> Array:
 
 
 class NdcgPairwise(Pairwise):
-    """Each pair counts by how much NDCG@k would change if its rows swapped places."""
+    """Each pair counts by how much NDCG@k would change if its rows swapped places.
+
+    No fixed loss has these derivatives, and the weighted sum says nothing of a model's quality. So
+    the loss that is reported is 1 − NDCG@k, which differentiates as that sum does.
+    """
 
     def named_arguments(self) -> dict[str, Any]:
-        return {"k": _DEFAULT_K, **super().named_arguments()}
+        return {"k": dcg.DEFAULT_K, **super().named_arguments()}
 
     def pair_loss(self) -> Objective:
         own = tuple(param for param in self.static_params if param[0] != "k")
@@ -100,13 +107,17 @@ class NdcgPairwise(Pairwise):
     def __call__(self, margin: Any, y: Any) -> Array:
         return self.pair_loss()(margin, y)
 
-    def line_up(self, query: Query) -> tuple[Row, Array]:
-        discount = ndcg.discounts(self.params["k"], query.margin)
-        _, places = ndcg.best_first(query.margin, query.where, len(discount))
-        rank = jnp.full(len(query.margin), len(places)).at[places].set(jnp.arange(len(places)))
-        gain = ndcg.gains(query.label, query.where, discount)
-        discount = jnp.append(discount, 0)[rank]
-        return Row(query.margin, query.label, query.weights, rank, gain, discount), places
+    def line_up(self, queries: Queries) -> tuple[Row, Row]:
+        k = dcg.ranks_within(self.params["k"], queries)
+        rank, gain = dcg.ranks(queries, queries.margin, k), dcg.gains(queries, k)
+        discount = dcg.discounts(rank, k, gain.dtype)
+        rows = Row(queries.margin, queries.label, queries.weights, rank, gain, discount)
+        top = dcg.top_places(queries, rank, k)
+        return rows, jax.tree.map(lambda x: queries.pick(x, top), rows)
+
+    def row_losses(self, margin: Array, rows: Rows) -> Array:
+        shortfalls = dcg.shortfalls(margin, rows, self.params["k"])
+        return with_tangent_of(Pairwise.row_losses, shortfalls, self, margin, rows)
 
 
 def pairwise(
@@ -114,10 +125,10 @@ def pairwise(
 ) -> Any:
     """Turn `loss(lead, labels, params…)`, a scalar for one pair, into an `Objective`.
 
-    A pair is two rows of a query with different labels. `lead` is the better row's margin minus the
-    worse row's, and `labels` is `(better, worse)`. A query's loss is the sum over its pairs, divided
-    by its size. With `ndcg`, each pair counts instead by the change in NDCG@k that swapping it would
-    make, and the objective gains the parameter `k=32`.
+    A pair is two rows of a query with different labels. `lead` is the better row's margin minus
+    the worse row's, and `labels` is `(better, worse)`. A query's loss is the sum over its pairs,
+    divided by its size. With `ndcg`, each pair has LambdaRank's weight instead, the objective
+    gains the parameter `k=10`, and its `loss` is 1 − NDCG@k.
 
     Its `y` is `{"label": …, "group": …}`, and `options` are those of `jaxobj.objective`.
     """
@@ -127,8 +138,5 @@ def pairwise(
         return Pairwise.of(loss, **options)
     if "k" in Pairwise.of(loss).named_arguments():
         raise TypeError("With `ndcg=True`, `k` is the rank to cut at. Rename the loss's own `k`.")
-    return NdcgPairwise.of(loss, **{"labels": is_relevance, **options}).with_params(k=_DEFAULT_K)
-
-
-def is_relevance(y: Any) -> Array:
-    return (y["label"] >= 0) & (y["label"] < jnp.inf)
+    objective = NdcgPairwise.of(loss, **{"labels": dcg.is_relevance, **options})
+    return objective.with_params(k=dcg.DEFAULT_K)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxobj.arrays import count_rows, numbers
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.objectives.coupled.base import Coupled, remembered, require_flat
+from jaxobj.objectives.coupled.base import Coupled, remembered, require_flat, take
 from jaxobj.objectives.objective import Objective
 from jaxobj.objectives.rows import Rows
 from jaxobj.pytree import is_traced, pytree, static
@@ -37,18 +37,24 @@ def _arrange(time: np.ndarray) -> Times:
     return Times(position.astype(np.int32), len(distinct))
 
 
+def _running_sum(kernel: Kernel, values: Array, reverse: bool = False) -> Array:
+    if kernel.fixed_trips:
+        return lax.cumsum(values, reverse=reverse)
+    # A CPU compiles this into one plain loop, which is several times quicker than its `cumsum`.
+    return lax.scan(lambda sum, x: (sum + x,) * 2, 0 * values[0], values, reverse=reverse)[1]
+
+
 def _baseline(
     kernel: Kernel, margin: Array, event: Array, weight: Array, times: Times
 ) -> tuple[Array, Array]:
     risk = weight * jnp.exp(margin.astype(kernel.wide))
     totals = jnp.zeros(times.count, kernel.wide)
     risk, events = (totals.at[times.position].add(x) for x in (risk, weight * event))
-    risk = lax.cumsum(risk, reverse=True)
+    risk = _running_sum(kernel, risk, reverse=True)
     risk = jnp.where((risk > 0) | (events > 0), risk, 1)
-    hazard = jnp.cumsum(events / risk)
+    hazard = _running_sum(kernel, events / risk)
     log_hazard = jnp.where(hazard > 0, jnp.log(jnp.where(hazard > 0, hazard, 1)), -jnp.inf)
-    logs = jnp.log(risk), log_hazard
-    return tuple(x.astype(margin.dtype)[times.position] for x in logs)
+    return jnp.log(risk).astype(margin.dtype), log_hazard.astype(margin.dtype)
 
 
 class RiskSets(Coupled):
@@ -77,7 +83,8 @@ class RiskSets(Coupled):
         margin = jnp.where((weight > 0) | (margin < highest), margin - highest, 0)
         event = rows.y["event"].astype(margin.dtype)
         logs = on_kernel(_baseline, margin, event, weight, rows.layout)
-        return margin, Rows(Baseline(event, *logs), rows.weight)
+        log_risk, log_hazard = (take(x, rows.layout.position) for x in logs)
+        return margin, Rows(Baseline(event, log_risk, log_hazard), rows.weight)
 
     def row_losses(self, margin: Array, rows: Rows) -> Array:
         return Objective.row_losses(self, *self._with_baseline(margin, rows))

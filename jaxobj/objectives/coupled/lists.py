@@ -1,0 +1,92 @@
+"""Objectives that see a whole query at once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
+
+
+class Listwise(Ranking):
+    """A loss for one query. Make one with `jaxobj.listwise`."""
+
+    has_flat_labels = False
+
+    def __call__(self, margin: Any, y: Any, where: Any = None, weights: Any = None) -> Array:
+        """One query's loss."""
+        where = jnp.ones(len(margin), bool) if where is None else where
+        masks = {"where": where, "weights": where * 1.0 if weights is None else weights}
+        wanted = {name: masks[name] for name in masks.keys() & self.named_arguments()}
+        loss = self.function(margin, y, **(self.params | wanted))
+        if loss is None or isinstance(loss, tuple | list | dict) or jnp.shape(loss) != ():
+            raise ValueError(
+                f"The loss `{self.name}` must return a scalar for one query, but gave shape "
+                f"{jax.tree.map(jnp.shape, loss)}. Sum over the rows that `where` selects."
+            )
+        return jnp.asarray(loss, jnp.result_type(margin, float))
+
+    def _losses(self, queries: Queries, margin: Array) -> Array:
+        of_each = jax.vmap(self, 1 - queries.axis)
+        losses = of_each(margin, queries.label, queries.where, queries.weights)
+        return jnp.expand_dims(losses, queries.axis)
+
+    def query_losses(self, queries: Queries) -> Array:
+        return self._losses(queries, queries.margin) / queries.sum(queries.where)
+
+    def query_derivatives(self, queries: Queries) -> tuple[Array, Array]:
+        gradient = jax.grad(lambda margin: self._losses(queries, margin).sum())
+        g, hessian_times = jax.linearize(gradient, queries.margin)
+
+        @jax.checkpoint
+        def diagonal_entries(place: Array) -> Array:  # of every query at once
+            return queries.at(hessian_times((queries.places == place).astype(g.dtype)), place)
+
+        h = lax.map(diagonal_entries, jnp.arange(queries.width))
+        return g, jnp.moveaxis(h.reshape(queries.width, -1), 0, queries.axis)
+
+
+class Shares(Ranking):
+    """A row-wise loss of the log of a row's softmax share, and `(label, the query's total)`.
+
+    The softmax's denominator is held fixed, as the baseline is in `RiskSets`, so a query takes
+    time in proportion to its size. One whose labels are all equal has a loss of 0.
+    """
+
+    def _rows(self, queries: Queries) -> tuple[Array, tuple[Array, Array]]:
+        margin = queries.margin - lax.stop_gradient(queries.max(queries.margin))
+        margin = jnp.where(queries.where, margin, 0)
+        log_share = margin - jnp.log(queries.sum(queries.weights * jnp.exp(margin)))
+        label = queries.label.astype(margin.dtype)
+        label = jnp.where(queries.where & (queries.max(label) > -queries.max(-label)), label, 0)
+        total = jnp.broadcast_to(queries.sum(queries.weights * label), label.shape)
+        return log_share, (label, total)
+
+    def query_losses(self, queries: Queries) -> Array:
+        return queries.weights * jax.vmap(jax.vmap(self))(*self._rows(queries))
+
+    def query_derivatives(self, queries: Queries) -> tuple[Array, Array]:
+        g, h = slope_and_curvature(self, *self._rows(queries))
+        return queries.weights * g, queries.weights * h
+
+
+def listwise(loss: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Turn `loss(margin, label, *, where, params…)`, a scalar for one query, into an `Objective`.
+
+    `margin` and `label` hold the query's rows and some padding; `where` is true for the rows that
+    count. A loss may also name `weights`: the rows' weights divided by their mean, or else 0.
+
+    Its `y` is `{"label": …, "group": …}`, and `options` are those of `jaxobj.objective`.
+    """
+    if loss is None:
+        return functools.partial(listwise, **options)
+    objective = Listwise.of(loss, **options)
+    if not objective.named_arguments().keys() & {"where", "weights"}:
+        raise TypeError(
+            f"The loss `{objective.name}` must be `loss(margin, label, *, where)`, and ignore the "
+            "rows in which `where` is false: they are padding, or have weight 0."
+        )
+    return objective
