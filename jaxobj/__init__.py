@@ -9,8 +9,8 @@ from jaxobj.boosting.model import History, Model
 from jaxobj.boosting.storage import load
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.kernels.dispatch import use_kernel
+from jaxobj.objectives.coupled.lists import listwise
 from jaxobj.objectives.coupled.pairs import pairwise
-from jaxobj.objectives.coupled.queries import listwise
 from jaxobj.objectives.objective import Objective, objective
 from jaxobj.splits.search import Split, SplitGains, best_split, split_gains
 from jaxobj.status import Status

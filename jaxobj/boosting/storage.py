@@ -135,6 +135,11 @@ def _check_trees(trees: Any, shape: tuple[int, ...]) -> None:
     ids = np.arange(trees.left.shape[1])
     stays = trees.is_leaf & np.isnan(trees.threshold) & trees.missing_left & ~trees.is_categorical
     _require(stays | ((trees.left > ids) & (trees.left < len(ids) - 1)), "a child does not exist")
+    last = np.zeros((len(trees.left), 1), np.int32)  # the last node of each tree's level
+    reach = np.maximum.accumulate(np.where(trees.is_leaf, ids, trees.left + 1), axis=1)
+    for _ in range(trees.depth):
+        last = np.take_along_axis(reach, last, axis=1)
+    _require(np.take_along_axis(reach, last, axis=1) == last, "a tree is deeper than it claims")
     _require(np.isfinite(trees.value), "a leaf is not finite")
 
 

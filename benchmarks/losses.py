@@ -1,0 +1,288 @@
+"""Held-out loss of plain functions with no options, beside the peers' built-in losses."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr, xlogy
+
+import jaxobj
+from benchmarks import peers
+from benchmarks.datasets import held_out, real
+from benchmarks.harness import duration, optional, race, row, seconds, table
+from benchmarks.peers import lightgbm, xgboost
+
+
+def pinball(m, y):
+    return jnp.maximum(0.9 * (y - m), -0.1 * (y - m))
+
+
+def huber(m, y):
+    return jnp.where(abs(m - y) < 1, (m - y) ** 2 / 2, abs(m - y) - 0.5)
+
+
+def tweedie(m, y):
+    return 2 * jnp.exp(m / 2) + 2 * y * jnp.exp(-m / 2) - 4 * jnp.sqrt(y)
+
+
+def aft(m, y):
+    z = jnp.log(y[0]) - m
+    return jnp.where(y[1] == y[0], z**2 / 2, -log_ndtr(-z))
+
+
+# name: the loss, the kind of labels, XGBoost's options and LightGBM's
+BUILT_IN = {
+    "squared": (lambda m, y: (m - y) ** 2 / 2, "real", "reg:squarederror", "l2"),
+    "absolute": (lambda m, y: abs(m - y), "real", "reg:absoluteerror", "l1"),
+    "quantile 0.9": (pinball, "real", dict(objective="reg:quantileerror", quantile_alpha=0.9), dict(objective="quantile", alpha=0.9)),
+    "Huber": (huber, "real", None, dict(objective="huber", alpha=1)),
+    "pseudo-Huber": (lambda m, y: jnp.sqrt(1 + (m - y) ** 2) - 1, "real", "reg:pseudohubererror", None),
+    "fair": (lambda m, y: abs(m - y) - jnp.log1p(abs(m - y)), "real", None, "fair"),
+    "relative": (lambda m, y: abs(m - y) / y, "positive", None, "mape"),
+    "squared log": (lambda m, y: (jnp.log1p(m) - jnp.log1p(y)) ** 2 / 2, "positive", "reg:squaredlogerror", None),
+    "Poisson": (lambda m, y: jnp.exp(m) - y * m + xlogy(y, y) - y, "amount", "count:poisson", "poisson"),
+    "gamma": (lambda m, y: m + y * jnp.exp(-m) - jnp.log(y) - 1, "positive", "reg:gamma", "gamma"),
+    "Tweedie": (tweedie, "amount", "reg:tweedie", "tweedie"),
+    "logistic": (lambda m, y: jax.nn.softplus(m) - y * m, "binary", "binary:logistic", "binary"),
+    "hinge": (lambda m, y: jnp.maximum(0, 1 - (2 * y - 1) * m), "binary", "binary:hinge", None),
+    "softmax": (lambda m, y: jax.nn.logsumexp(m) - m[y], "classes", "multi:softprob", "multiclass"),
+    "AFT": (aft, "times", "survival:aft", None),
+}  # fmt: skip
+
+# Losses that no peer has, each beside the nearest that one does.
+CUSTOM = {
+    "Cauchy": (lambda m, y: jnp.log1p(((m - y) / 300) ** 2), "absolute"),
+    "SMAPE": (lambda m, y: 2 * abs(m - y) / (abs(m) + abs(y)), "relative"),
+    "asymmetric cost": (lambda m, y: jnp.where(m < y, 9 * (y - m), (m - y) + (m - y) ** 2 / 1e4), "quantile 0.9"),
+    "ε-insensitive": (lambda m, y: jnp.maximum(0, abs(m - y) - 200), "absolute"),
+    "capped": (lambda m, y: jnp.minimum(abs(m - y), 1000), "absolute"),
+}  # fmt: skip
+
+
+@functools.cache
+def data_sets(kind):
+    """Three real data sets whose labels are of one kind."""
+    diamonds, visits, credit = real("diamonds"), real("visits"), real("credit")
+    flights = tuple(part[:60_000] for part in real("flights"))
+    flights = flights[0].drop(columns="tailnum"), flights[1]
+    if kind == "real":
+        return {"diamonds": diamonds, "flights": flights, "visits": visits}
+    if kind in ("positive", "amount"):
+        return {
+            "diamonds": diamonds,
+            "ames": real("ames"),
+            "visits": (visits[0], visits[1] + (kind == "positive")),
+        }
+    if kind == "binary":
+        return {
+            "credit": credit,
+            "flights": (flights[0], (flights[1] > 15) * 1.0),
+            "visits": (visits[0], (visits[1] > 0) * 1.0),
+        }
+    if kind == "classes":
+        cut = diamonds[0].drop(columns="cut"), diamonds[0].cut.cat.codes.to_numpy(int)
+        letter = real("letter")
+        return {
+            "diamonds": cut,
+            "letter": (letter[0], letter[1].astype(int)),
+            "visits": (visits[0], np.minimum(visits[1], 3).astype(int)),
+        }
+    patients, days = real("flchain")
+    times = {"flchain": (patients.drop(columns="death"), days + 1, patients.death == 0)}
+    for name, (X, y) in (
+        ("diamonds", diamonds),
+        ("ames", real("ames")),
+    ):  # the dearest are censored
+        times[name] = X, np.minimum(y, np.quantile(y, 0.8)), y > np.quantile(y, 0.8)
+    return {
+        name: (X, np.c_[t, np.where(is_open, np.inf, t)]) for name, (X, t, is_open) in times.items()
+    }
+
+
+def as_options(options, y, kind):
+    options = {"objective": options} if isinstance(options, str) else options
+    return options | {"num_class": int(y.max()) + 1} if kind == "classes" else options
+
+
+def peer_margins(name, X, y, X_test):
+    _, kind, for_xgboost, for_lightgbm = BUILT_IN[name]
+    if xgboost and for_xgboost:
+        labels = (
+            dict(label_lower_bound=y[:, 0], label_upper_bound=y[:, 1])
+            if kind == "times"
+            else dict(y=y)
+        )
+        booster = xgboost.train(
+            peers.xgboost_params(**as_options(for_xgboost, y, kind)),
+            peers.xgboost_data(X, **labels),
+            100,
+        )
+        yield "XGBoost", booster.inplace_predict(X_test, predict_type="margin")
+    if lightgbm and for_lightgbm:
+        # LightGBM's own limits on a leaf serve it better here than XGBoost's do.
+        params = dict(max_depth=6, num_leaves=64, learning_rate=0.1, verbose=-1) | as_options(
+            for_lightgbm, y, kind
+        )
+        yield (
+            "LightGBM",
+            lightgbm.train(params, lightgbm.Dataset(X, y), 100).predict(X_test, raw_score=True),
+        )
+
+
+def mean_loss(loss, margin, y):
+    return float(jnp.mean(jax.vmap(loss)(jnp.asarray(margin), jnp.asarray(y))))
+
+
+def objective_for(loss, kind, y):
+    if kind == "times":  # an open interval is a valid label
+        return jaxobj.objective(loss, labels=lambda y: y[0] > 0)
+    return jaxobj.objective(loss, outputs=int(y.max()) + 1 if kind == "classes" else None)
+
+
+def compare(label, loss, nearest, data_name, data):
+    X, y, X_test, y_test = held_out(*data)
+    objective = objective_for(loss, BUILT_IN[nearest][1], y)
+    model = jaxobj.fit(objective, X, y, progress=False)
+    ours = mean_loss(loss, model.margin(X_test), y_test)
+    try:
+        newton = jaxobj.fit(objective, X, y, step="newton", progress=False)
+        textbook = f"{mean_loss(loss, newton.margin(X_test), y_test):.4g}"
+    except FloatingPointError:
+        textbook = "diverges"
+    scores = [
+        (mean_loss(loss, margin, y_test), peer)
+        for peer, margin in peer_margins(nearest, X, y, X_test)
+    ]
+    best, peer = min(np.nan_to_num(score, nan=np.inf) for score, _ in scores), min(scores)[1]
+    row(
+        label,
+        data_name,
+        f"{ours:.4g}",
+        model.step,
+        f"{best:.4g} ({peer})",
+        f"{ours / best - 1:+.1%}",
+        textbook,
+    )
+
+
+COLUMNS = ("Loss", "Data", "Ours", "Step", "Better peer", "Difference", "True Hessian")
+
+
+def built_in():
+    table("Losses that a peer has", *COLUMNS)
+    for name, (loss, kind, *_) in BUILT_IN.items():
+        for data_name, data in data_sets(kind).items():
+            compare(name, loss, name, data_name, data)
+
+
+def custom():
+    table("Losses that no peer has, beside the nearest built-in", *COLUMNS)
+    for name, (loss, nearest) in CUSTOM.items():
+        compare(f"{name} ({nearest})", loss, nearest, "diamonds", real("diamonds"))
+
+
+def scales():
+    table(
+        "Change in the held-out loss, in its original units",
+        "Loss",
+        "Loss × 10⁻⁶",
+        "Loss × 10⁶",
+        "Labels × 10⁴",
+    )
+    for name, undo in (
+        ("squared", np.divide),
+        ("absolute", np.divide),
+        ("quantile 0.9", np.divide),
+        ("Poisson", None),
+        ("gamma", None),
+        ("logistic", False),
+    ):
+        loss, kind = BUILT_IN[name][:2]
+        X, y, X_test, y_test = held_out(*next(iter(data_sets(kind).values())))
+        scaled = jaxobj.objective(lambda m, y, factor=1.0, loss=loss: factor * loss(m, y))
+
+        def score(
+            factor,
+            stretch,
+            scaled=scaled,
+            X=X,
+            y=y,
+            X_test=X_test,
+            y_test=y_test,
+            undo=undo,
+            loss=loss,
+        ):
+            margin = jaxobj.fit(
+                scaled.with_params(factor=factor), X, y * stretch, progress=False
+            ).margin(X_test)
+            return mean_loss(
+                loss, undo(margin, stretch) if undo else margin - np.log(stretch), y_test
+            )
+
+        cases = [(1e-6, 1), (1e6, 1), (1, 1e4)][: 2 if undo is False else 3]
+        base = score(1, 1)
+        row(name, *[f"{score(*case) / base - 1:+.1%}" for case in cases], *["–"] * (undo is False))
+
+
+def distributions():
+    table("The normal likelihood on diamond prices", "Library", "Held-out loss", "Time")
+    X, y, X_test, y_test = held_out(*real("diamonds"))
+    X, X_test = (
+        frame.apply(lambda c: c.cat.codes if c.dtype == "category" else c).to_numpy(float)
+        for frame in (X, X_test)
+    )
+    fit = functools.partial(jaxobj.fit, "normal", X, y, progress=False)
+    times = race({"ours": fit}, repeats=1)["ours"]
+    score = jaxobj.losses.normal.loss(fit().margin(X_test), y_test)
+    row(
+        "jaxobj, defaults",
+        f"{score:.3f}",
+        f"{duration(times.later)} ({duration(times.first)} with compilation)",
+    )
+    if ngboost := optional("ngboost"):
+        started = time.perf_counter()
+        model = ngboost.NGBRegressor(verbose=False, random_state=0).fit(X, y)
+        elapsed = time.perf_counter() - started
+        row(
+            "NGBoost, defaults",
+            f"{-model.pred_dist(X_test).logpdf(y_test).mean():.3f}",
+            duration(elapsed),
+        )
+    upper = jaxobj.fit(pinball, X, y, progress=False).predict(X_test)
+    print(f"\nThe 0.9 quantile covers {np.mean(y_test <= upper):.1%} of the held-out prices.")
+
+
+def many_classes():
+    table(
+        "Softmax on Letter: reaching XGBoost's 100-round loss",
+        "Library",
+        "Rounds",
+        "Held-out loss",
+        "Time",
+    )
+    X, y, X_test, y_test = held_out(*real("letter"))
+    X, X_test = X.to_numpy(np.float32), X_test.to_numpy(np.float32)
+    params = peers.xgboost_params(objective="multi:softprob", num_class=26)
+    theirs = functools.partial(xgboost.train, params, peers.xgboost_data(X, y), 100)
+    target = jaxobj.losses.softmax.loss(
+        theirs().inplace_predict(X_test, predict_type="margin"), y_test
+    )
+    row("XGBoost", 100, f"{target:.4f}", duration(seconds(theirs)))
+    for label, options in (("the same depth and rate", {}), ("rate 0.5", dict(learning_rate=0.5))):
+        fit = functools.partial(
+            jaxobj.fit, "softmax", jaxobj.bin_features(X), y, progress=False, **options
+        )
+        scores = np.asarray(fit(rounds=800, validation=(X_test, y_test)).history.validation)
+        rounds = int(np.argmax(scores <= max(target, scores.min()))) + 1
+        elapsed = race({"ours": functools.partial(fit, rounds=rounds)}, repeats=1)["ours"].later
+        row(f"jaxobj, {label}", rounds, f"{scores[rounds - 1]:.4f}", duration(elapsed))
+
+
+def main():
+    built_in()
+    custom()
+    scales()
+    distributions()
+    many_classes()

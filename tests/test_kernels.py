@@ -1,0 +1,110 @@
+"""What can go wrong when native code runs inside a compiled program."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import run_script
+
+import jaxobj
+from jaxobj.kernels import native
+
+LONG_FIT = """
+import os, signal, threading, time, jax, numpy as np, jaxobj
+X = np.random.default_rng(0).random((200_000, 8), np.float32)
+binned, y = jaxobj.bin_features(X), X[:, 0]
+def fit(rounds):
+    return jaxobj.fit("squared_error", binned, y, rounds=rounds, step="newton")
+"""
+
+
+def test_ctrl_c_while_workers_write_stops_a_fit_and_leaves_the_library_usable():
+    printed = run_script(
+        LONG_FIT
+        + """
+before = fit(2).history.train
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    fit(10**5)
+except KeyboardInterrupt:
+    print(np.array_equal(before, fit(2).history.train))
+""",
+        timeout=120,
+    )
+    assert printed == "True\n"
+
+
+def test_exit_with_a_computation_in_flight_is_clean():
+    assert run_script(LONG_FIT + "jax.jit(lambda: fit(100))()\nprint('leaving')") == "leaving\n"
+
+
+def test_numba_compiles_without_a_cache_folder():
+    code = "import jaxobj; print(jaxobj.bin_features([[1], [2]]).codes.ravel())"
+    # This locator serves only notebooks, so no folder is found.
+    assert run_script(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator") == "[1 2]\n"
+
+
+def test_float64_is_summed_as_float64(kernel):
+    X, g = reference.table()
+    with jax.enable_x64():
+        g, h = g + np.float64(1e-9), np.ones(600)
+        for max_bins in (None, 256):
+            split = jaxobj.best_split(X, g, h, max_bins=max_bins)
+            assert split.gain.dtype == np.float64
+            assert_allclose(split.gain, reference.best_gain(X, g, h), rtol=1e-11)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float16, jnp.bfloat16, np.int8])
+def test_other_dtypes_are_converted_before_native_code(dtype):
+    X, g = np.array([[0], [1], [2]], dtype), np.array([2, 2, -2], dtype)
+    assert jaxobj.best_split(X, g, np.ones(3, dtype), max_bins=4).threshold == 1.5
+
+
+def test_a_traced_node_out_of_range_touches_no_memory(kernel):
+    binned = jaxobj.bin_features([[0], [1], [2]])
+    search = jax.jit(
+        lambda node: jaxobj.best_split(binned, [1, 2, 3], [1, 1, 1], node=node, num_nodes=2)
+    )
+    with pytest.raises(ValueError, match=r"`node` .* row 1"):
+        search(jnp.array([0, 2**30, -(2**30)])).status.check()
+
+
+def test_vmap_does_not_copy_the_bins(kernel):
+    binned = jaxobj.bin_features(reference.table(601, 7)[0])
+    search = jax.jit(jax.vmap(jaxobj.best_split, (None, 0, None)))
+    program = search.lower(binned, jnp.ones((13, 601)), jnp.ones(601)).as_text()
+    assert "601x7xui8" in program
+    assert "13x601x7" not in program
+
+
+def test_a_cuda_program_holds_no_cpu_call_and_a_cpu_export_needs_xla():
+    X, g = reference.table()
+    search = jax.jit(lambda X, g: jaxobj.best_split(X, g, jnp.ones_like(g), max_bins=64).gain)
+    assert "jaxobj_loop" in search.lower(X, g).as_text()
+    assert "custom_call" not in jax.export.export(search, platforms=["cuda"])(X, g).mlir_module()
+    with jaxobj.use_kernel("xla"):
+        assert_allclose(
+            jax.export.export(search)(X, g).call(X, g),
+            reference.best_gain(X, g, np.ones(600)),
+            rtol=1e-5,
+        )
+
+
+@pytest.mark.parametrize(("tasks", "features", "outputs"), [(3, 1, 1), (7, 131, 1), (16, 6, 3)])
+def test_any_number_of_cores_features_and_outputs(monkeypatch, rng, tasks, features, outputs):
+    monkeypatch.setattr(native, "_tasks", lambda steps: tasks)
+    X, g = rng.normal(size=(2003 + tasks, features)), rng.normal(size=(2003 + tasks, outputs))
+    trees = []
+    for name in ("numba", "xla"):
+        with jaxobj.use_kernel(name):
+            tree = jaxobj.grow_tree(X, g, np.ones_like(g), max_depth=5, min_child_weight=20)
+            trees.append((tree.threshold, tree.predict(X)))
+    assert_array_equal(trees[0][0], trees[1][0])
+    assert_allclose(trees[0][1], trees[1][1], atol=1e-6)
+
+
+def test_the_library_changes_no_global_setting():
+    jaxobj.best_split([[0], [1]], [1, -1], [1, 1])
+    assert jnp.zeros(1).dtype == np.float32

@@ -1,0 +1,136 @@
+import io
+import json
+import zipfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxobj
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SAVED = FIXTURES / "format-1.npz"
+TABLE = pd.DataFrame({
+    "size": np.r_[np.nan, np.arange(59) % 7],
+    "town": ["Åre", "Bath", "Cork"] * 20,
+    "time": 1_700_000_000 + np.arange(60),
+})  # fmt: skip
+LABELS = np.arange(60) % 3 * 4 + np.arange(60) % 7 + 5.0 * (np.arange(60) > 30)
+
+
+def train(objective):
+    return jaxobj.fit(
+        objective,
+        TABLE,
+        LABELS,
+        rounds=4,
+        max_depth=3,
+        learning_rate=0.5,
+        validation=(TABLE, LABELS),
+    )
+
+
+def test_a_format_1_model_opens_whole():
+    model, expected = jaxobj.load(SAVED), json.loads((FIXTURES / "format-1.json").read_text())
+    assert_allclose(model.predict(TABLE), expected["predictions"], rtol=1e-6)
+    assert_allclose(model.history.validation, expected["validation"], rtol=1e-6)
+    assert (model.feature_names, model.step, model.best_round) == (tuple(TABLE), "search", 4)
+    assert_allclose(model.objective.params["tau"], [0.25, 0.75])
+
+
+def test_a_round_trip_keeps_every_array(tmp_path):
+    model = train(jaxobj.losses.tweedie.with_params(power=1.2))
+    model.save(tmp_path / "model")
+    loaded = jaxobj.load(tmp_path / "model")
+    jax.tree.map(assert_array_equal, loaded, model)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_custom_link_needs_its_objective(tmp_path):
+    objective = jaxobj.objective(lambda m, y: jnp.exp(m) - y * m, link=jnp.exp)
+    model = train(objective)
+    model.save(tmp_path / "model")
+    assert_array_equal(jaxobj.load(tmp_path / "model").margin(TABLE), model.margin(TABLE))
+    assert_array_equal(
+        jaxobj.load(tmp_path / "model", objective=objective).predict(TABLE), model.predict(TABLE)
+    )
+    with pytest.raises(ValueError, match="Pass `objective=`"):
+        jaxobj.load(tmp_path / "model").predict(TABLE)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def full_disk(file, **arrays):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    (tmp_path / "model").write_bytes(b"old")
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        jaxobj.load(SAVED).save(tmp_path / "model")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def edited(path, header=(), **arrays):
+    contents = dict(np.load(SAVED))
+    fields = json.loads(contents["header"].tobytes()) | dict(header)
+    contents["header"] = np.frombuffer(json.dumps(fields).encode(), np.uint8)
+    np.savez(
+        path,
+        **contents | {f"trees.{k}": edit(contents[f"trees.{k}"]) for k, edit in arrays.items()},
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        (dict(header={"version": 2}), "has format 2.*Upgrade"),
+        (dict(header={"format": "other"}), "not a jaxobj model"),
+        (dict(header={"depth": 10**9}), "depth"),
+        (dict(header={"depth": 1}), "deeper"),
+        (dict(left=lambda x: x + 10**6), "child does not exist"),
+        (dict(left=lambda x: x * 0), "child does not exist"),
+        (dict(feature=lambda x: x - 1), "feature does not exist"),
+        (dict(threshold=lambda x: x[:, :2]), "`threshold` has a wrong form"),
+        (dict(value=lambda x: x * np.nan), "not finite"),
+        (dict(value=lambda x: x.astype(object)), "does not hold numbers"),
+    ],
+)
+def test_edited_files_are_refused(tmp_path, edits, message):
+    with pytest.raises(ValueError, match=message):
+        jaxobj.load(edited(tmp_path / "model.npz", **edits))
+
+
+def test_files_that_claim_more_than_they_hold_are_refused_without_allocating(tmp_path):
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, dict(descr="<f4", fortran_order=False, shape=(10**13,))
+    )
+    for contents, method in (
+        (header.getvalue(), zipfile.ZIP_STORED),
+        (bytes(10**7), zipfile.ZIP_DEFLATED),
+    ):
+        with zipfile.ZipFile(tmp_path / "model", "w", method) as archive:
+            archive.writestr("header.npy", contents)
+        with pytest.raises(ValueError, match=r"cut short|claims too much"):
+            jaxobj.load(tmp_path / "model")
+
+
+def test_damaged_files_are_refused_or_unharmed(tmp_path, rng):
+    original, expected = SAVED.read_bytes(), jaxobj.load(SAVED).predict(TABLE)
+    for at in rng.integers(0, len(original), 150):
+        (tmp_path / "cut").write_bytes(original[:at])
+        with pytest.raises(ValueError, match="damaged"):
+            jaxobj.load(tmp_path / "cut")
+        (tmp_path / "flipped").write_bytes(
+            original[:at] + bytes([original[at] ^ 255]) + original[at + 1 :]
+        )
+        try:
+            model = jaxobj.load(tmp_path / "flipped")
+        except ValueError:
+            continue
+        assert_array_equal(model.predict(TABLE), expected)
