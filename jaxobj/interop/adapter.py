@@ -1,0 +1,143 @@
+"""What the adapters share: labels in and out of a host, the intercept, and the derivatives."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxobj.arrays import floats
+from jaxobj.interop.derivatives import first_look, newton
+from jaxobj.interop.tickets import Tickets
+from jaxobj.losses import as_objective
+from jaxobj.objectives.rows import Rows
+
+_EXACT_INTEGERS = 2**24  # in a host's float32 labels
+
+
+class Adapter:
+    """An objective, in the conventions of another library: the host."""
+
+    host = ""
+    takes_label_columns = True  # whether labels may have a column for each output
+    takes_full_hessian = False
+
+    def __init__(
+        self, objective: Any, y: Any = None, *, sample_weight: Any = None, safe: bool = True
+    ) -> None:
+        """`y` and `sample_weight` are the training rows', and serve to fit the intercept.
+
+        A ranking objective needs no `y` if the host's data carries the groups. With `safe=False`
+        the host gets the true Hessian, whatever it is.
+        """
+        self._objective, self._safe = as_objective(objective), safe
+        self._tickets, self._shape = Tickets(), tuple[int, ...]()
+        self._structure: Any = None
+        self._dtype: Any = None  # of labels that the host holds itself; None if it holds tickets
+        self._unit, self._is_sound = None, False
+        self.intercept = np.zeros(())
+        if y is None and self._objective.couples_rows:
+            return
+        if y is None:
+            raise TypeError("Pass the training labels as `y`, so that the intercept can be fitted.")
+        rows, self._shape = self._objective.read(y, sample_weight, None)
+        if self._objective.hessian == "full" and self._shape and not self.takes_full_hessian:
+            raise ValueError(
+                f"{self.host} takes only a diagonal Hessian. Use "
+                "`objective.with_options(hessian='diagonal')`, or train with `jaxobj.fit`."
+            )
+        self.intercept = np.asarray(self._objective.intercept(rows.y, sample_weight=rows.weight))
+        self._structure = _structure(rows.y)
+        if self._host_can_hold(jax.device_get(rows.y)):
+            self._dtype = rows.y.dtype
+        if safe and not self._objective.couples_rows:
+            self._unit, is_sound = first_look(self._objective, self.intercept, rows)
+            self._is_sound = bool(is_sound)
+
+    def label(self, y: Any) -> np.ndarray:
+        """What to give the host as the labels of any rows, for training or for validation.
+
+        That is `y` itself if the host can hold it. Otherwise the adapter keeps `y`, and this is a
+        ticket for each row, which only the adapter's own callbacks can read.
+        """
+        y = jax.device_get(self._objective.read(y, None, None, self._shape)[0].y)
+        if self._structure not in (None, _structure(y)):
+            raise ValueError(
+                f"A row of `y` is {_structure(y)}, but the adapter was made for {self._structure}."
+            )
+        if self._dtype is not None:
+            return y.astype(np.float32)
+        return self._tickets.issue(y, self._ticket_order(y))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._objective!r})"
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        # Hosts copy their parameters; a copy would not know the tickets issued after it.
+        return self
+
+    def _host_can_hold(self, y: Any) -> bool:
+        if not isinstance(y, np.ndarray) or not np.isfinite(y).all():
+            return False
+        has_a_column_each = self.takes_label_columns and y.shape[1:] == self._shape != (1,)
+        is_exact = y.dtype.kind == "f" or abs(y).max() <= _EXACT_INTEGERS
+        return (y.ndim == 1 or has_a_column_each) and is_exact
+
+    def _ticket_order(self, y: Any) -> np.ndarray | None:
+        return None
+
+    def _labels(self, label: Any, rows: int, group_sizes: Any = None) -> Any:
+        """`y`, from the labels that the host holds."""
+        label = np.asarray(label, np.float32).reshape(rows, -1)
+        if self._dtype is not None:
+            return (label if self._structure else label[:, 0]).astype(self._dtype, copy=False)
+        if (y := self._tickets.redeem(label[:, 0])) is not None:
+            return y
+        if self._objective.couples_rows and group_sizes is not None and len(group_sizes):
+            group = np.repeat(np.arange(len(group_sizes), dtype=np.int32), group_sizes)
+            return {"label": label[:, 0], "group": group}
+        raise ValueError(
+            f"{self.host} cannot hold all that `{self._objective.name}` needs of each row. Give it "
+            "`adapter.label(y)` as the labels, for training and for validation."
+        )
+
+    def _read(self, margin: Any, label: Any, group_sizes: Any) -> tuple[Any, Any]:
+        """The margins and `y`, as an objective takes them."""
+        rows = len(margin)
+        if np.size(margin) != rows * self.intercept.size:
+            raise ValueError(
+                f"`{self._objective.name}` has {self.intercept.size} outputs, but {self.host} gave "
+                f"margins of shape {np.shape(margin)}. Pass it `adapter.params`."
+            )
+        margin = floats(margin, "margin").reshape(rows, *self._shape)
+        return margin, self._labels(label, rows, group_sizes)
+
+    def _derivatives(self, margin: Any, label: Any, weight: Any, group_sizes: Any) -> Any:
+        objective, (margin, y) = self._objective, self._read(margin, label, group_sizes)
+        if self._is_sound:
+            *derivatives, is_sound = newton(objective, self._unit, margin, Rows(y, weight))
+            if np.asarray(is_sound):
+                return tuple(map(np.asarray, derivatives))
+        method = objective.safe_derivatives if self._safe else objective.derivatives
+        return tuple(map(np.asarray, method(margin, y, sample_weight=weight)))
+
+    def _loss(self, margin: Any, label: Any, weight: Any, group_sizes: Any) -> float:
+        margin, y = self._read(margin, label, group_sizes)
+        return float(self._objective.loss(margin, y, sample_weight=weight))
+
+
+def _structure(y: Any) -> Any:
+    """The shape of one row of `y`."""
+    return jax.tree.map(lambda column: column.shape[1:], y)
+
+
+def host_array(value: Any) -> Any:
+    """Hosts read NumPy arrays and tables, but not JAX arrays or lists."""
+    return np.asarray(value) if isinstance(value, jax.Array | list | tuple) else value
+
+
+def merged(own: dict[str, Any], params: Mapping[str, Any] | None, reserved: str) -> dict[str, Any]:
+    """The adapter's settings and the user's, which may not replace the objective."""
+    if reserved in (params or {}):
+        raise ValueError(f"Remove {reserved!r} from `params`: the first argument is the objective.")
+    return {**own, **(params or {})}

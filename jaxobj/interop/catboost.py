@@ -1,0 +1,181 @@
+"""CatBoost's conventions for a custom objective.
+
+CatBoost asks for derivatives in chunks of about a thousand rows or, with several outputs, one row
+at a time. Each chunk finds its own safe curvature, but all are measured in one unit, which is
+chosen at the intercept: a unit for each chunk would weigh the chunks differently.
+"""
+
+import functools
+import json
+import pathlib
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxobj.arrays import float_type
+from jaxobj.extras import require
+from jaxobj.interop import derivatives
+from jaxobj.interop.adapter import Adapter, host_array, merged
+from jaxobj.losses import as_objective
+from jaxobj.objectives.rows import Rows
+
+_CHUNK = 1024  # chunks are padded to a multiple of this, so that they share a compiled program
+_SECANT_STEPS = 3  # one falls short of a leaf's minimum, and a second can undo the first
+
+
+class CatBoostAdapter(Adapter):
+    """The `loss_function` and `eval_metric` for `CatBoostRegressor` and `catboost.train`."""
+
+    host = "CatBoost"
+    takes_full_hessian = True
+
+    def __init__(
+        self, objective: Any, y: Any = None, *, sample_weight: Any = None, safe: bool = True
+    ) -> None:
+        if (objective := as_objective(objective)).couples_rows:
+            raise ValueError(
+                f"`{objective.name}` couples rows, and CatBoost shows an objective only arbitrary "
+                "chunks of them. Use `train_xgboost`, `train_lightgbm` or `jaxobj.fit`."
+            )
+        super().__init__(objective, y, sample_weight=sample_weight, safe=safe)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The objective, the metric, and how many steps set a leaf."""
+        kind = _several_outputs() if self.intercept.size > 1 else _OneOutput
+        callbacks = kind(self)
+        return {
+            "loss_function": callbacks,
+            "eval_metric": callbacks,
+            "leaf_estimation_iterations": _SECANT_STEPS if self._safe and not self._is_sound else 1,
+        }
+
+    def init_model(self) -> Any:
+        """For `init_model=`: one constant tree, which holds the intercept.
+
+        A `baseline` would do for training, but CatBoost leaves that out of its predictions.
+        """
+        tree = {"leaf_values": [0.0] * self.intercept.size, "leaf_weights": [1], "splits": []}
+        document = {
+            "model_info": {},
+            "features_info": {},
+            "oblivious_trees": [tree],
+            "scale_and_bias": [1, self.intercept.ravel().tolist()],
+        }
+        with tempfile.TemporaryDirectory() as folder:  # CatBoost reads JSON only from a file
+            path = pathlib.Path(folder, "intercept.json")
+            path.write_text(json.dumps(document))
+            return require("catboost").CatBoost().load_model(str(path), format="json")
+
+    def label(self, y: Any) -> np.ndarray:
+        label, outputs = super().label(y), self.intercept.size
+        # CatBoost gives its model an output for each column of labels.
+        return label if label.ndim > 1 or outputs == 1 else np.tile(label[:, None], (1, outputs))
+
+    def _ticket_order(self, y: Any) -> np.ndarray:
+        # CatBoost encodes categories by their labels' size, so tickets must rise as labels would.
+        order = derivatives.downhill(self._objective, self.intercept, Rows(y))
+        return np.argsort(np.asarray(order), kind="stable")
+
+    def _chunk(self, margin: np.ndarray, label: np.ndarray, weight: Any, size: int) -> np.ndarray:
+        """Each row's −gradient, then its −Hessian."""
+        rows, dtype = len(margin), float_type()
+        arguments = (
+            self._objective,
+            self._unit,
+            _padded(margin.reshape(rows, *self._shape), size, dtype),
+            jax.tree.map(lambda x: _padded(x, size, x.dtype), self._labels(label, rows)),
+            _padded(np.ones(rows) if weight is None else weight, size, dtype),
+        )
+        quick = [derivatives.convex_chunk] if self._is_sound and size > 1 else []
+        for program in (*quick, derivatives.chunk):
+            result = np.asarray(program(*arguments))[:rows].copy()  # a read-only one is ignored
+            if np.isfinite(result).all():
+                return result
+        raise ValueError(
+            f"The derivatives of `{self._objective.name}` stopped being finite. Check the labels "
+            "with `objective.check(y)`, or lower `learning_rate`."
+        )
+
+
+def _padded(array: np.ndarray, size: int, dtype: Any) -> np.ndarray:
+    padded = np.zeros((size, *array.shape[1:]), dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+class _OneOutput:
+    """The methods that CatBoost calls. It finds them by name."""
+
+    no_jit = True  # or CatBoost tries Numba on them, and warns
+
+    def __init__(self, adapter: CatBoostAdapter) -> None:
+        self.adapter = adapter
+
+    def __deepcopy__(self, memo: Any) -> "_OneOutput":
+        return self  # or scikit-learn's `clone` refuses the estimator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _callbacks, (self.adapter,)
+
+    def calc_ders_range(self, margin: np.ndarray, label: np.ndarray, weight: Any) -> np.ndarray:
+        return self.adapter._chunk(margin, label, weight, -(-len(margin) // _CHUNK) * _CHUNK)
+
+    def evaluate(self, margins: Any, label: Any, weight: Any) -> tuple[float, float]:
+        total = len(margins[0]) if weight is None else float(weight.sum())
+        margin = np.stack(margins, axis=1)
+        return total * self.adapter._loss(margin, np.transpose(label), weight, None), total
+
+    def get_final_error(self, error: float, weight: float) -> float:
+        return error / weight
+
+    def is_max_optimal(self) -> bool:
+        return False
+
+
+@functools.cache
+def _several_outputs() -> type:
+    catboost = require("catboost")
+
+    class SeveralOutputs(
+        _OneOutput, catboost.MultiTargetCustomObjective, catboost.MultiTargetCustomMetric
+    ):
+        def calc_ders_multi(self, margin: np.ndarray, label: np.ndarray, weight: float) -> Any:
+            result = self.adapter._chunk(margin[None], label, np.array([weight]), 1)
+            gradient, *hessian = result.reshape(-1, len(margin)).tolist()
+            return gradient, hessian
+
+    return SeveralOutputs
+
+
+def _callbacks(adapter: CatBoostAdapter) -> Any:
+    return adapter.params["loss_function"]
+
+
+def train_catboost(
+    objective: Any,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    rounds: int = 100,
+    params: Mapping[str, Any] | None = None,
+) -> Any:
+    """A `CatBoostRegressor` trained on `objective`, with CatBoost's `params`. It predicts margins.
+
+    Its first tree holds the intercept, and `rounds` more follow.
+    """
+    catboost = require("catboost")
+    adapter = CatBoostAdapter(objective, y, sample_weight=sample_weight)
+    own = {**adapter.params, "iterations": rounds, "allow_writing_files": False}
+    model = catboost.CatBoostRegressor(**merged(own, params, "loss_function"))
+    return model.fit(
+        host_array(X),
+        adapter.label(y),
+        sample_weight=host_array(sample_weight),
+        init_model=adapter.init_model(),
+        verbose=False,
+    )

@@ -1,0 +1,224 @@
+"""`fit` as scikit-learn estimators."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxobj.arrays import require_rows
+from jaxobj.boosting.fit import fit
+from jaxobj.boosting.model import Model
+from jaxobj.data.binning import bin_values
+from jaxobj.data.features import learn_features
+from jaxobj.data.schema import Schema
+from jaxobj.data.tables import as_table
+from jaxobj.extras import require
+from jaxobj.losses import as_objective, logistic, softmax
+from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rows import Rows
+
+require("sklearn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils import check_array, check_random_state, column_or_1d  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["BoostedClassifier", "BoostedRegressor"]
+
+# Small data is padded, so that folds and subsets of the features share a compiled program.
+_PADDED_ROWS = (256, 1024, 4096)
+_PADDED_COLUMNS = 8
+_OWN_PARAMS = ("objective", "max_bins", "categorical", "random_state")
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class _Boosted(BaseEstimator):
+    objective: Any = None
+    _: dataclasses.KW_ONLY
+    rounds: int = 100
+    learning_rate: float = 0.1
+    max_depth: int = 6
+    max_bins: int = 256
+    step: str = "auto"
+    reg_lambda: float = 1.0
+    gamma: float = 0.0
+    reg_alpha: float = 0.0
+    max_delta_step: float = 0.0
+    min_child_weight: float = 1.0
+    subsample: float = 1.0
+    colsample: float = 1.0
+    monotone: Any = None
+    categorical: Any = None
+    metric: Any = None
+    patience: int | None = None
+    random_state: Any = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    @property
+    def feature_importances_(self) -> np.ndarray:
+        """Each feature's share of the gain of all splits."""
+        check_is_fitted(self)
+        return np.asarray(self.model_.importances(), np.float64)
+
+    def _features(self, X: Any, *, reset: bool) -> Any:
+        if as_table(X) is not None:  # text and categories stay as they are
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        return validate_data(self, X, reset=reset, ensure_all_finite=False)
+
+    def _require_labels(self, y: Any) -> None:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+
+    def _fit(
+        self, objective: Objective, X: Any, y: Any, weight: Any, offset: Any, validation: Any
+    ) -> Model:
+        values, schema = learn_features(X, self.categorical, self.max_bins)
+        rows, _ = objective.read(y, weight, offset)
+        require_rows(values, "X", len(rows), "y")
+        weight = jax.device_get(rows.weight)
+        if weight is not None and not weight.any():
+            raise ValueError("`sample_weight` is zero in every row. At least one row must count.")
+        padded = schema
+        if len(rows) <= _PADDED_ROWS[-1] and not objective.couples_rows:
+            values, y, weight, offset = _with_spare_rows(values, rows)
+        counts_columns = self.colsample != 1 or self.monotone is not None or validation is not None
+        if len(rows) <= _PADDED_ROWS[0] and not counts_columns:
+            values, padded = _with_spare_columns(values, schema)
+        options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
+        if self.subsample != 1 or self.colsample != 1:
+            options["key"] = check_random_state(self.random_state).randint(2**31 - 1)
+        data = bin_values(values, padded, self.max_bins, weight)
+        model = fit(
+            objective, data, y, sample_weight=weight, offset=offset, validation=validation,
+            progress=False, **options,
+        )  # fmt: skip
+        return dataclasses.replace(model, trees=dataclasses.replace(model.trees, schema=schema))
+
+    def _predict(self, X: Any, offset: Any) -> Any:
+        check_is_fitted(self, "model_")
+        prediction = self.model_.predict(self._features(X, reset=False), offset=offset)
+        return jax.tree.map(lambda x: np.asarray(x, np.float64), prediction)
+
+
+def _with_spare_rows(values: Any, rows: Rows) -> tuple[Any, ...]:
+    """The values, labels, weights and offsets, with copies of weight 0 after the real rows."""
+    index = np.arange(next(size for size in _PADDED_ROWS if size >= len(rows)))
+    weight = np.ones(len(rows)) if rows.weight is None else rows.weight
+    padded = jax.tree.map(lambda x: x[index % len(rows)], (values, rows.y, weight, rows.offset))
+    return *padded[:2], np.where(index < len(rows), padded[2], 0), padded[3]
+
+
+def _with_spare_columns(values: Any, schema: Schema) -> tuple[Any, Schema]:
+    """Constant columns, which are never split, after the real ones."""
+    spare = -len(schema) % _PADDED_COLUMNS
+    flags, origins = schema.categorical + (False,) * spare, schema.origins + (0,) * spare
+    return np.pad(values, ((0, 0), (0, spare))), Schema(None, flags, (None,) * len(flags), origins)
+
+
+class BoostedRegressor(RegressorMixin, _Boosted):
+    """Gradient boosting on any loss; by default, squared error.
+
+    The options are those of `jaxobj.fit`, with `random_state` for `key`. `model_` is the fitted
+    `jaxobj.Model`. `y` may be a table of named columns, which folds are cut from along with `X`.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None,
+        validation: Any = None,
+    ) -> Self:  # fmt: skip
+        self._require_labels(y)
+        objective = as_objective("squared_error" if self.objective is None else self.objective)
+        X, y = self._features(X, reset=True), _targets(y)
+        if isinstance(validation, tuple | list) and len(validation) > 1:
+            validation = (validation[0], _targets(validation[1]), *validation[2:])
+        self.model_ = self._fit(objective, X, y, sample_weight, offset, validation)
+        return self
+
+    def predict(self, X: Any, *, offset: Any = None) -> Any:
+        """The prediction after the objective's link."""
+        return self._predict(X, offset)
+
+
+def _targets(y: Any) -> Any:
+    """Named columns as they are, and anything else as an array. A single column is flattened."""
+    table = as_table(y)
+    if isinstance(y, dict | tuple) or (table is not None and len(table.columns) > 1):
+        return y
+    y = check_array(y, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name="y")
+    return y[:, 0] if y.shape[1:] == (1,) else y
+
+
+class BoostedClassifier(ClassifierMixin, _Boosted):
+    """Gradient boosting on any loss for classes; by default, logistic loss or softmax.
+
+    The loss sees a class's position in `classes_`, and one margin for two classes or else one for
+    each. Its link must give probabilities; without a link, the margins are taken to be logits.
+    The options are those of `jaxobj.fit`, with `random_state` for `key`.
+    """
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None,
+        validation: Any = None,
+    ) -> Self:  # fmt: skip
+        self._require_labels(y)
+        X = self._features(X, reset=True)
+        self.classes_, codes = np.unique(_class_labels(y), return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(f"`y` has only one class, {self.classes_[0]}. It needs at least two.")
+        if isinstance(validation, tuple | list) and len(validation) > 1:
+            validation = (validation[0], self._codes(validation[1]), *validation[2:])
+        self.model_ = self._fit(self._loss(codes), X, codes, sample_weight, offset, validation)
+        return self
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """A column for each of `classes_`."""
+        p = self._predict(X, offset)
+        return np.stack([1 - p, p], axis=1) if p.ndim == 1 else p / p.sum(1, keepdims=True)
+
+    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The most probable class."""
+        best = self.predict_proba(X, offset=offset).argmax(1)
+        return self.classes_[best]
+
+    def _codes(self, y: Any) -> np.ndarray:
+        y = _class_labels(y)
+        if unknown := set(y.tolist()) - set(self.classes_.tolist()):
+            raise ValueError(f"`validation` has classes that `y` lacks: {sorted(unknown)}.")
+        return np.searchsorted(self.classes_, y)
+
+    def _loss(self, codes: np.ndarray) -> Objective:
+        classes = len(self.classes_)
+        standard = logistic if classes == 2 else softmax
+        objective = standard if self.objective is None else as_objective(self.objective)
+        if objective.outputs is None and classes > 2:
+            objective = objective.with_options(outputs=classes)
+        _, shape = objective.read(codes, None, None)
+        if objective.link is None:
+            objective = objective.with_options(link=(softmax if shape else logistic).link)
+        predicted = jax.eval_shape(objective.prediction, np.zeros((1, *shape), np.float32))
+        if getattr(predicted, "shape", None) not in ((1, classes), (1,) * (classes == 2)):
+            raise ValueError(
+                f"`y` has {classes} classes, but `{objective.name}` does not predict a probability "
+                "for each. Use 'softmax', or set the loss's `outputs` and `link`."
+            )
+        return objective
+
+
+def _class_labels(y: Any) -> np.ndarray:
+    y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
+    y = column_or_1d(y, warn=True)
+    check_classification_targets(y)
+    return y

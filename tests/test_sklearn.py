@@ -1,0 +1,94 @@
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.datasets import load_diabetes, load_iris
+from sklearn.model_selection import GridSearchCV, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import jaxobj
+from jaxobj.sklearn import BoostedClassifier, BoostedRegressor
+
+SMALL = {"rounds": 10, "learning_rate": 0.5, "max_depth": 2, "max_bins": 16}
+X, Y = (part[:240] for part in load_diabetes(return_X_y=True))
+X = X[:, 2:]
+FLOWERS, KINDS = load_iris(return_X_y=True)
+NAMES = np.array(["setosa", "versicolor", "virginica"])[KINDS]
+
+
+@parametrize_with_checks([BoostedRegressor(**SMALL), BoostedClassifier(**SMALL)])
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+def test_padding_changes_nothing_and_shares_a_program(compilations):
+    BoostedRegressor(**SMALL).fit(X, Y).predict(X)
+    compilations.clear()
+    features, y = X[:199, :5], Y[:199]
+    estimator = BoostedRegressor(**SMALL).fit(features, y)
+    assert not compilations
+    model = jaxobj.fit("squared_error", features, y, **SMALL)
+    np.testing.assert_allclose(estimator.predict(features), model.predict(features), rtol=1e-5)
+    np.testing.assert_allclose(estimator.feature_importances_, model.importances(), atol=1e-5)
+
+
+def test_a_search_over_losses_in_a_pipeline_on_two_workers():
+    def shifted(margin, y, *, by=0.0):
+        return (margin - y - by) ** 2 / 2
+
+    losses = [jaxobj.objective(shifted).with_params(by=by) for by in (50.0, 0.0, -50.0)]
+    pipeline = make_pipeline(StandardScaler(), BoostedRegressor(**SMALL))
+    grid = {"boostedregressor__objective": losses}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, refit=False, error_score="raise")
+    assert search.fit(X, Y).best_index_ == 1
+
+
+def test_label_columns_are_cut_with_the_folds():
+    def net(margin, y):
+        return (margin - y["gross"] + y["costs"]) ** 2 / 2
+
+    costs = 1000 * X[:, 0]
+    y = pd.DataFrame({"gross": Y + costs, "costs": costs})
+    actual = cross_val_predict(BoostedRegressor(net, **SMALL), X, y, cv=3)
+    expected = cross_val_predict(BoostedRegressor(**SMALL), X, Y, cv=3)
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+
+
+def test_text_labels_and_a_plain_loss_of_logits():
+    def cross_entropy(margin, y):
+        return jnp.log(jnp.exp(margin).sum()) - margin[y]
+
+    custom = BoostedClassifier(cross_entropy, **SMALL).fit(FLOWERS, NAMES)
+    default = pickle.loads(pickle.dumps(BoostedClassifier(**SMALL).fit(FLOWERS, NAMES)))
+    assert list(custom.classes_) == ["setosa", "versicolor", "virginica"]
+    assert np.mean(custom.predict(FLOWERS) == NAMES) > 0.95
+    np.testing.assert_allclose(
+        custom.predict_proba(FLOWERS), default.predict_proba(FLOWERS), atol=1e-3
+    )
+
+
+def test_a_table_with_text_early_stopping_and_sampling(rng):
+    table = pd.DataFrame({"kind": NAMES, "noise": rng.normal(size=len(NAMES))})
+    y = np.where(KINDS == 1, "yes", "no")
+    options = SMALL | {"rounds": 200, "patience": 2, "subsample": 0.5}
+    flipped = np.where(np.arange(len(y)) % 10 == 0, "yes", y)
+    first, same, other = (
+        BoostedClassifier(**options, random_state=seed).fit(table, y, validation=(table, flipped))
+        for seed in (0, 0, 1)
+    )
+    assert first.model_.rounds < 10
+    assert first.model_.feature_names == tuple(first.feature_names_in_) == ("kind", "noise")
+    np.testing.assert_array_equal(first.predict(table), y)
+    np.testing.assert_array_equal(first.predict_proba(table), same.predict_proba(table))
+    assert not np.array_equal(first.predict_proba(table), other.predict_proba(table))
+
+
+def test_bad_classes_are_named():
+    with pytest.raises(ValueError, match="3 classes, but `logistic`"):
+        BoostedClassifier("logistic").fit(FLOWERS, NAMES)
+    with pytest.raises(ValueError, match=r"lacks: \['virginica'\]"):
+        BoostedClassifier().fit(FLOWERS[:100], NAMES[:100], validation=(FLOWERS, NAMES))
