@@ -63,7 +63,7 @@ def ranking_scores(fold, rounds):
 
 
 def concordance(risk, y):
-    """Harrell's C: the share of the pairs with a known order in which the riskier row fails first."""
+    """Harrell's C: of the pairs with a known order, the share whose riskier row fails first."""
     time, event = y["time"], y["event"] > 0
     is_known = event[:, None] & ((time[:, None] < time) | (time[:, None] == time) & ~event)
     return (1 + np.sign(risk[:, None] - risk)[is_known].mean()) / 2

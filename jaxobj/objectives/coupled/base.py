@@ -30,6 +30,7 @@ _SHARDED = (
 @pytree
 class CoupledRows(Rows):
     layout: Any = None  # which rows belong together
+    gain: Array | None = None  # for NDCG; `screen` finds it, so that rounds need not
 
     def __post_init__(self) -> None:
         if self.shards is not None:
@@ -137,14 +138,15 @@ def _row_status(objective: Coupled, rows: Rows) -> Status:
 
 
 def take(columns: T, index: Array) -> T:
-    """The rows `index` of each array. The barriers keep XLA from fusing arithmetic into the
-    look-ups, where it would not be vectorised."""
-    return jax.lax.optimization_barrier(
-        jax.tree.map(
-            lambda x: x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False),
-            jax.lax.optimization_barrier(columns),
-        )
-    )
+    """The rows `index` of each array."""
+
+    def look_up(column: Array) -> Array:
+        # XLA would otherwise fuse arithmetic into the look-up, where it is not vectorised.
+        column, places = jax.lax.optimization_barrier((column, index))
+        found = column.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return jax.lax.optimization_barrier(found)
+
+    return jax.tree.map(look_up, columns)
 
 
 def require_flat(column: Any, name: str) -> None:

@@ -1,14 +1,18 @@
 """Normalised discounted cumulative gain, for a block of queries."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj.arrays import MAX_ROWS, whole_number
+from jaxobj.arrays import MAX_ROWS, float_type, whole_number
+from jaxobj.objectives.coupled.base import take
 from jaxobj.objectives.coupled.queries import Queries, Ranking, over_queries
 from jaxobj.objectives.rows import Rows
+from jaxobj.status import Status
 
 DEFAULT_K = 10
 _COUNTED_WIDTH = 128  # up to here, comparing every pair of rows is quicker than `top_k`
@@ -18,70 +22,87 @@ def is_relevance(y: Any) -> Array:
     return (y["label"] >= 0) & (y["label"] < jnp.inf)
 
 
-def ranks_within(k: Any, queries: Queries) -> int:
+def cutoff(k: Any, queries: Queries) -> int:
     return min(whole_number(k, "k", 1, MAX_ROWS), queries.width)
 
 
-def ranks(queries: Queries, score: Array, k: int) -> Array:
-    """Each row's rank from 0, or k if it is lower. Ties keep their order, and padding is last."""
+def _rivals(queries: Queries, score: Array, k: int) -> tuple[Array, Array, Array]:
+    """The scores with padding last, and the scores and places of rows that include the top k."""
     score = jnp.where(score == 0, 0, lax.stop_gradient(score))  # `top_k` puts 0 before −0
     score = jnp.where(queries.where, score, -jnp.inf)
-    if queries.width > _COUNTED_WIDTH:
-        top = lax.top_k(jnp.moveaxis(score, queries.axis, 1), k)[1]
-        return _inverse(queries, jnp.moveaxis(top, 1, queries.axis), queries.width, fill=k)
-
-    def count(place: Array, rank: Array) -> Array:
-        other = queries.at(score, place)
-        return rank + ((other > score) | ((other == score) & (place < queries.places)))
-
-    return jnp.minimum(lax.fori_loop(0, queries.width, count, 0 * queries.places, unroll=4), k)
+    if queries.width <= _COUNTED_WIDTH:
+        return score, score, jnp.expand_dims(jnp.arange(queries.width), 1 - queries.axis)
+    top, places = lax.top_k(jnp.moveaxis(score, queries.axis, 1), k)
+    return score, jnp.moveaxis(top, 1, queries.axis), jnp.moveaxis(places, 1, queries.axis)
 
 
-def _inverse(queries: Queries, places: Array, length: int, fill: int) -> Array:
-    """Where each number below `length` is found in `places`."""
-    shape = tuple(length if axis == queries.axis else n for axis, n in enumerate(places.shape))
-    numbers = lax.broadcasted_iota(np.int32, places.shape, queries.axis)
-    empty = jnp.full(shape, fill, np.int32)
-    return jnp.put_along_axis(empty, places, numbers, queries.axis, inplace=False, mode="drop")
+def _count(queries: Queries, test: Callable[..., Array], *rivals: Array) -> Array:
+    """For each row, how many rivals pass `test`."""
+
+    def add(rival: Array, count: Array) -> Array:
+        return count + test(*(queries.at(x, rival) for x in rivals))
+
+    return lax.fori_loop(0, rivals[0].shape[queries.axis], add, 0 * queries.places, unroll=5)
+
+
+def ranks(queries: Queries, score: Array, k: int) -> Array:
+    """Each row's rank from 0, or k if it is lower. Ties keep their order."""
+    score, *rivals = _rivals(queries, score, k)
+
+    def is_ahead(other: Array, place: Array) -> Array:
+        return (other > score) | ((other == score) & (place < queries.places))
+
+    return jnp.minimum(_count(queries, is_ahead, *rivals), k)
 
 
 def top_places(queries: Queries, rank: Array, k: int) -> Array:
-    return _inverse(queries, rank, k, fill=0)
+    """Where the row of each rank below k is. One flat index scatters faster than two."""
+    count = rank.size // queries.width
+    cell = rank * count + lax.broadcasted_iota(np.int32, rank.shape, 1 - queries.axis)
+    top = jnp.zeros((k + 1) * count, np.int32).at[cell.ravel()]
+    top = top.set(queries.places.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.moveaxis(top.reshape(k + 1, count)[:k], 0, queries.axis)
 
 
 def discounts(rank: Array, k: int, dtype: Any) -> Array:
     return jnp.where(rank < k, 1 / jnp.log2(rank.astype(dtype) + 2), 0)
 
 
-def gains(queries: Queries, k: int) -> Array:
-    """2^label − 1, as a share of the best DCG@k that any order has; zeros if that is 0."""
-    label = jnp.where(queries.where, queries.label, 0).astype(queries.margin.dtype)
-    gain = jnp.exp2(label - queries.max(label)) * -jnp.expm1(-np.log(2).item() * label)
-    best = queries.sum(gain * discounts(ranks(queries, label, k), k, gain.dtype))
-    return gain / jnp.where(best > 0, best, 1)
+def _dcg(queries: Queries, score: Array, gain: Array, k: int) -> Array:
+    """The mean DCG@k over every order of the tied scores, which so share their discounts."""
+    score, rivals, _ = _rivals(queries, score, k)
+    first = _count(queries, lambda other: other > score, rivals)
+    ties = _count(queries, lambda other: other == score, rivals)
+    is_last = score == rivals.min(queries.axis, keepdims=True)  # it may reach beyond the rivals
+    ties = jnp.where(is_last, queries.sum(is_last).astype(np.int32), jnp.maximum(ties, 1))
+    running = jnp.cumsum(jnp.append(0, discounts(jnp.arange(k), k, gain.dtype)))
+    shared = take(running, jnp.minimum(first + ties, k)) - take(running, jnp.minimum(first, k))
+    return queries.sum(gain * shared / ties)
 
 
-def _ndcg(queries: Queries, k: int) -> Array:
-    """The mean over every order of the tied margins, which therefore share their discounts."""
-    margin, gain = jnp.where(queries.where, queries.margin, -jnp.inf), gains(queries, k)
-    levels = queries.pick(margin, top_places(queries, ranks(queries, margin, k), k))
+def with_gains(rows: Rows, k: Any) -> Rows:
+    """Add each row's 2^label − 1, as a share of the best DCG@k that any order of its query has."""
 
-    def add(rank: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-        is_tied = margin == queries.at(levels, rank)
-        return totals[0] + is_tied * discounts(rank, k, gain.dtype), totals[1] + is_tied
+    def gains(queries: Queries) -> Array:
+        label = jnp.where(queries.where, queries.margin, 0)
+        gain = jnp.exp2(label - queries.max(label)) * -jnp.expm1(-np.log(2).item() * label)
+        best = _dcg(queries, label, gain, cutoff(k, queries))
+        return gain / jnp.where(best > 0, best, 1)
 
-    discount, ties = lax.fori_loop(np.int32(0), np.int32(k), add, (0 * gain, 0 * gain), unroll=5)
-    is_last = margin == queries.at(levels, k - 1)  # only this tie can reach beyond rank k
-    ties = jnp.where(is_last, queries.sum(is_last), jnp.maximum(ties, 1))
-    return jnp.where(queries.sum(gain) > 0, queries.sum(gain * discount / ties), 1)
+    counts = None if rows.weight is None else (rows.weight > 0).astype(float_type())
+    label = rows.y["label"].astype(float_type())
+    gain = over_queries(gains, label, dataclasses.replace(rows, weight=counts))
+    return dataclasses.replace(rows, gain=gain)  # type: ignore[call-arg]
 
 
 def shortfalls(margin: Array, rows: Rows, k: Any) -> Array:
     """Values whose mean over rows is 1 − the weighted mean of NDCG@k over queries."""
 
     def shares(queries: Queries) -> tuple[Array, Array]:
-        share = queries.weights / queries.sum(queries.weights)
-        return share * (1 - _ndcg(queries, ranks_within(k, queries))), share
+        gain = jnp.where(queries.where, queries.gain, 0)
+        ndcg = _dcg(queries, queries.margin, gain, cutoff(k, queries))
+        share = 1 / queries.sum(queries.where)
+        return share * jnp.where(queries.sum(gain) > 0, 1 - ndcg, 0), share
 
     shortfall, share = over_queries(shares, *lax.stop_gradient((margin, rows)))
     return shortfall / rows.mean_of_weighted(share)
@@ -89,6 +110,10 @@ def shortfalls(margin: Array, rows: Rows, k: Any) -> Array:
 
 class Ndcg(Ranking):
     """The metric. Its function only names it, and declares `k`."""
+
+    def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
+        rows, status = super().screen(rows, shape)
+        return with_gains(rows, self.params["k"]), status
 
     def row_losses(self, margin: Array, rows: Rows) -> Array:
         return shortfalls(margin, rows, self.params["k"])

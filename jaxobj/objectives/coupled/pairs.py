@@ -13,6 +13,7 @@ from jaxobj.objectives.coupled import ndcg as dcg
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.objectives.objective import Objective
 from jaxobj.objectives.rows import Rows
+from jaxobj.status import Status
 
 _NEAR = 0.01  # LambdaRank divides by this plus the gap in margins, to favour close pairs
 
@@ -73,17 +74,18 @@ class Pairwise(Ranking):
 
 def _pairs(leader: Row, rows: Row) -> tuple[Array, tuple[Array, Array], Array]:
     """How far the better row is ahead, the labels, and 1 if the leader is better, else −1."""
-    sign = jnp.where(leader.label > rows.label, 1, -1).astype(rows.margin.dtype)
+    is_better = leader.label > rows.label if rows.gain is None else leader.gain > rows.gain
+    sign = jnp.where(is_better, 1, -1).astype(rows.margin.dtype)
     labels = jnp.maximum(leader.label, rows.label), jnp.minimum(leader.label, rows.label)
     return sign * (leader.margin - rows.margin), labels, sign
 
 
 def _weights(leader: Row, rows: Row, lead: Array) -> Array:
     weight = leader.weight * rows.weight
-    if rows.gain is not None:
-        swap = (leader.gain - rows.gain) * (leader.discount - rows.discount)
-        weight *= abs(swap) / (_NEAR + abs(lead))
-    return jnp.where((leader.rank < rows.rank) & (leader.label != rows.label), weight, 0)
+    if rows.gain is None:
+        return jnp.where((leader.rank < rows.rank) & (leader.label != rows.label), weight, 0)
+    swap = abs(leader.gain - rows.gain) * jnp.maximum(leader.discount - rows.discount, 0)
+    return weight * swap / (_NEAR + abs(lead))
 
 
 def _weighted(weight: Array, values: Array) -> Array:
@@ -107,9 +109,13 @@ class NdcgPairwise(Pairwise):
     def __call__(self, margin: Any, y: Any) -> Array:
         return self.pair_loss()(margin, y)
 
+    def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
+        rows, status = super().screen(rows, shape)
+        return dcg.with_gains(rows, self.params["k"]), status
+
     def line_up(self, queries: Queries) -> tuple[Row, Row]:
-        k = dcg.ranks_within(self.params["k"], queries)
-        rank, gain = dcg.ranks(queries, queries.margin, k), dcg.gains(queries, k)
+        k = dcg.cutoff(self.params["k"], queries)
+        rank, gain = dcg.ranks(queries, queries.margin, k), queries.gain
         discount = dcg.discounts(rank, k, gain.dtype)
         rows = Row(queries.margin, queries.label, queries.weights, rank, gain, discount)
         top = dcg.top_places(queries, rank, k)

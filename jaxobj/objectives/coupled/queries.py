@@ -24,6 +24,7 @@ class Queries(NamedTuple):
     label: Any
     where: Array  # which rows count
     weights: Array  # their mean is 1 over the rows that count, and the others have 0
+    gain: Any
     axis: int
 
     @property
@@ -47,11 +48,12 @@ class Queries(NamedTuple):
         return lax.dynamic_index_in_dim(values, place, self.axis, allow_negative_indices=False)
 
 
-def _gather(margin: Array, rows: Rows, block: Block) -> tuple[Queries, Array]:
+def _gather(margin: Array, rows: Any, block: Block) -> tuple[Queries, Array]:
     """A block's queries, and the weight of each: the mean over its rows that count."""
-    margin, label, weight = take((margin, rows.y["label"], rows.weight), block.index)
+    columns = margin, rows.y["label"], rows.weight, rows.gain
+    margin, label, weight, gain = take(columns, block.index)
     where = lax.broadcasted_iota(np.int32, margin.shape, block.axis) < block.size
-    queries = Queries(margin, label, where, where.astype(margin.dtype), block.axis)
+    queries = Queries(margin, label, where, where.astype(margin.dtype), gain, block.axis)
     if weight is None:
         return queries, jnp.ones(block.size.shape, margin.dtype)
     weight = jnp.where(where, weight, 0)
@@ -59,7 +61,8 @@ def _gather(margin: Array, rows: Rows, block: Block) -> tuple[Queries, Array]:
     mean = queries.sum(weight) / jnp.maximum(count, 1)
     # A query with no weight is scored on a stand-in, so that a loss never divides 0 by 0.
     weights = jnp.where(count > 0, weight / jnp.where(count > 0, mean, 1), queries.weights)
-    return Queries(jnp.where(weight > 0, margin, 0), label, weights > 0, weights, block.axis), mean
+    margin = jnp.where(weight > 0, margin, 0)
+    return queries._replace(margin=margin, where=weights > 0, weights=weights), mean
 
 
 def over_queries(function: Callable[[Queries], Any], margin: Array, rows: Any) -> Any:
@@ -119,12 +122,3 @@ class Ranking(Coupled):
         unit = jnp.minimum(1, rows.mean_of_weighted(h) / _LEAST_CURVATURE)
         unit = jnp.where(unit > 0, unit, 1)
         return g / unit, h / unit
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: `listwise` has moved to lists.py
-
-    if name != "listwise":
-        raise AttributeError(name)
-    from jaxobj.objectives.coupled.lists import listwise
-
-    return listwise

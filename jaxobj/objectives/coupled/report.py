@@ -42,4 +42,5 @@ def check_coupled(objective: Coupled, y: Any, margin: Any, weight: Any, offset: 
         float(rows.mean((h == 0) * 1.0)),
         float(rows.mean((h < 0) * 1.0)),
         "newton",
+        "The derivatives are finite.",
     )
