@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxobj.arrays import constant
 from jaxobj.boosting.rounds import Problem, State, one_round
 
-_STRETCH_SECONDS = 0.25  # Ctrl-C and the progress bar wait for a stretch to end
+_STRETCH_SECONDS = 0.5  # Ctrl-C and the progress bar wait for a stretch to end
 _STRETCH_ROUNDS = 256
 _STRETCH_NODES = 2**15
 _QUIET_SECONDS = 3.0

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +14,13 @@ from jaxobj.arrays import count_rows, float_type, row_weights, whole_number
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
-from jaxobj.kernels.base import Codes, Kernel, Layout
+from jaxobj.kernels.base import Block, Codes, Kernel, Layout
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.pytree import is_traced, pytree, static
 from jaxobj.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 
-_CELLS_AT_A_TIME = 2**22  # so that a large host array is never copied whole
-
-
-class Block(NamedTuple):
-    """Features that are searched together, with the same number of bins each."""
-
-    features: tuple[int, ...]
-    width: int
-    is_categorical: bool
+_CELLS_AT_A_TIME = 2**21  # so that a large host array is never copied whole
 
 
 @pytree
@@ -56,11 +49,7 @@ class BinnedData:
 
     @property
     def layout(self) -> Layout:
-        starts, widths, end = [0] * self.shape[1], [0] * self.shape[1], 0
-        for block in self.blocks:
-            for feature in block.features:
-                starts[feature], widths[feature], end = end, block.width, end + block.width
-        return Layout(tuple(starts), tuple(widths))
+        return Layout(self.blocks)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -89,10 +78,17 @@ class BinnedData:
         """Each array's row axis, for `on_kernel`."""
         return dataclasses.replace(self, stored=Codes(0, 1), thresholds=None, status=None)  # type: ignore[arg-type]
 
+    @property
+    def is_categorical(self) -> np.ndarray:
+        return _is_categorical(self.blocks)
+
+    def lower_edges(self) -> Array:
+        """`[features, bins]`: the least value in each bin; NaN for the missing and unused ones."""
+        return jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
+
     def values(self) -> Array:
         """For each cell, a value that falls in its bin."""
-        edges = jnp.roll(self.thresholds, 1, axis=1).at[:, 0].set(jnp.nan)
-        return edges[jnp.arange(self.shape[1])[None], self.codes]
+        return self.lower_edges()[jnp.arange(self.shape[1])[None], self.codes]
 
 
 def _is_categorical(blocks: tuple[Block, ...]) -> np.ndarray:
@@ -128,26 +124,23 @@ def _encode(
     )
 
 
-@functools.partial(jax.jit, static_argnames="blocks", donate_argnums=0)
-def _encode_into(codes: Codes, start: int, values: Array, thresholds: Array, blocks: Any) -> Codes:
-    part = _encode(values, thresholds, blocks)
-    return Codes(
-        lax.dynamic_update_slice_in_dim(codes.by_row, part.by_row, start, 0),
-        lax.dynamic_update_slice_in_dim(codes.by_feature, part.by_feature, start, 1),
-    )
+def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that a CPU device can take over without a copy, huge pages and all."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
 def _codes(values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema) -> Codes:
     rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
-    if isinstance(values, jax.Array) or rows <= chunk or is_traced(thresholds):
+    if isinstance(values, jax.Array) or rows <= chunk or is_traced(jax.device_put(thresholds)):
         return _encode(schema.to_working(values), thresholds, blocks, row_shards(values))
-    dtype = _code_type(thresholds)
-    codes = Codes(jnp.empty(values.shape, dtype), jnp.empty(values.shape[::-1], dtype))
+    by_row, by_feature = (_aligned(values.shape[::way], _code_type(thresholds)) for way in (1, -1))
     for start in range(0, rows, chunk):
-        start = min(start, rows - chunk)  # the last chunk overlaps, and so has the same shape
-        part = schema.to_working(values[start : start + chunk])
-        codes = jax.block_until_ready(_encode_into(codes, start, part, thresholds, blocks))
-    return codes
+        own = slice(min(start, rows - chunk), start + chunk)  # the last overlaps, to keep its shape
+        part = _encode(schema.to_working(values[own]), thresholds, blocks)
+        by_row[own], by_feature[:, own] = jax.device_get(part)
+    return jax.device_put(Codes(by_row, by_feature), may_alias=True)
 
 
 @jax.jit

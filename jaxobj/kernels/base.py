@@ -16,23 +16,57 @@ class Codes(NamedTuple):
     by_feature: Array  # [features, rows]
 
 
-class Layout(NamedTuple):
-    """Where each feature's bins lie on a histogram's one flat axis."""
+class Block(NamedTuple):
+    """Features that are searched together, with the same number of bins each."""
 
-    starts: tuple[int, ...]
-    widths: tuple[int, ...]
+    features: tuple[int, ...]
+    width: int
+    is_categorical: bool
+
+
+class Layout(NamedTuple):
+    """A histogram's one flat axis holds the blocks in turn."""
+
+    blocks: tuple[Block, ...]
 
     @property
     def size(self) -> int:
-        return sum(self.widths)
+        return self.offset(len(self.blocks))
+
+    def offset(self, index: int) -> int:
+        return sum(len(block.features) * block.width for block in self.blocks[:index])
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each feature's bins start, and how many it has."""
+        widths = np.concatenate([[block.width] * len(block.features) for block in self.blocks])
+        order = np.argsort(np.concatenate([block.features for block in self.blocks]))
+        return (np.cumsum(widths) - widths)[order].astype(np.int32), widths[order].astype(np.int32)
+
+
+class Sides(NamedTuple):
+    """`[..., channels, features, candidates]` sums of the present rows either side of a threshold.
+
+    They are subtracted in float64 and only then rounded, so a small side stays accurate.
+    """
+
+    below: Array
+    above: Array
+    missing: Array  # with one candidate
+
+    @classmethod
+    def of(cls, running: Array, dtype: Any) -> "Sides":
+        """From sums that run along the last axis, starting with the missing rows."""
+        missing = running[..., :1]
+        sides = running - missing, running[..., -1:] - running, missing
+        return cls(*(side.astype(dtype) for side in sides))
 
 
 class Level(NamedTuple):
-    """The splits chosen for nodes `first` to `stop`, whose children are numbered from `stop`."""
+    """The splits chosen for nodes `first` to `stop`, whose children end at `next_stop`."""
 
-    depth: Any
     first: Array
     stop: Array
+    next_stop: Array
     feature: Array  # [nodes]
     left: Array  # [nodes]; a leaf points to itself, and the right child is `left + 1`
     goes_left: Array  # [nodes, bins]
@@ -55,16 +89,19 @@ class Histograms(abc.ABC):
     """The histograms of one level of a tree. A pytree, so that a loop can carry it."""
 
     @abc.abstractmethod
-    def read(self, depth: Any, first: Any, count: int) -> Array:
-        """`[count, channels, flat bins]` for the nodes from position `first` in their level.
-
-        Sums run along each feature's bins, so bin 0 holds the missing rows and the last bin
-        holds every row. Positions past the level's end hold arbitrary values.
-        """
+    def at(self, first: Any, count: int) -> "Histograms":
+        """Turn to `count` nodes from position `first` in the level; past its end they are junk."""
 
     @abc.abstractmethod
-    def descend(self, level: Level, width: int, is_last: Any) -> "Histograms":
-        """Route the rows through `level`; unless it is the last, sum up to `width` children."""
+    def running(self, count: int, index: int) -> Array:
+        """Those nodes' `[count, channels, features, bins]` sums for one block, run along bins."""
+
+    def sides(self, count: int, index: int, dtype: Any) -> Sides:
+        return Sides.of(self.running(count, index), dtype)
+
+    @abc.abstractmethod
+    def descend(self, level: Level, width: int, levels_left: Any) -> "Histograms":
+        """Route the rows through `level`, to up to `width` nodes of the next one to be searched."""
 
     @abc.abstractmethod
     def leaves(self, left: Array, nodes: Array) -> Array:

@@ -8,10 +8,10 @@ there is no lock to wait for, and neither an exception nor the interpreter's exi
 import ctypes
 import functools
 import hashlib
-import inspect
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,12 +33,13 @@ _EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
 _API_VERSION = 3 << 32  # 0.3, as two little-endian ints
 
 # A call's first argument controls it.
-_KEY, _TASK_COUNT, _INPUTS = range(3)
+_KEY, _TASK_COUNT, _INPUTS, _FIRST_OUTPUT_BYTES = range(4)
 # A job is shared by the threads of one call. The last thread to let go of it frees it.
 _TASKS, _CLAIMED, _DONE, _HOLDERS, _OPERANDS = range(5)
 
 _TARGET = "jaxobj_loop"
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
+_IS_LINUX, _HUGE_PAGE, _MADV_HUGEPAGE = sys.platform == "linux", 2**21, 14
 # A program names its loop by a stable key, so that JAX's compilation cache can keep it.
 _LOOP_SLOTS = 4096
 _loops = np.zeros((_LOOP_SLOTS, 2), np.int64)  # key, address
@@ -64,6 +65,13 @@ def _ask_pool(frame: Any, function: int, first: int, second: int, size: int) -> 
 
 
 @register_jitable
+def _ask_for_huge_pages(address: int, size: int) -> None:
+    """XLA's memory is new on each run, and faulting it in 4 KiB at a time is slow."""
+    if _IS_LINUX:
+        call_address(symbol_address("madvise"), (address & -4096, size, _MADV_HUGEPAGE))
+
+
+@register_jitable
 def _new_job(frame: Any, control: Any, holders: int) -> int:
     inputs, operands = control[_INPUTS], control[_INPUTS] + frame[_FRAME_RESULT_COUNT]
     address = call_address(symbol_address("malloc"), 8 * (_OPERANDS + 2 * operands))
@@ -74,6 +82,8 @@ def _new_job(frame: Any, control: Any, holders: int) -> int:
         buffer = _words(arguments[1 + index] if index < inputs else results[index - inputs])
         job[_OPERANDS + 2 * index] = buffer[_BUFFER_DATA]
         job[_OPERANDS + 2 * index + 1] = buffer[_BUFFER_DIMS]
+    if control[_FIRST_OUTPUT_BYTES] >= 2 * _HUGE_PAGE:
+        _ask_for_huge_pages(job[_OPERANDS + 2 * inputs], control[_FIRST_OUTPUT_BYTES])
     return address
 
 
@@ -128,10 +138,18 @@ def _register_handler() -> Any:
 
 
 @functools.cache
+def _source_hash() -> str:
+    """Numba's cache sees changes only to this file, and not to the loops that it calls."""
+    files = sorted(Path(__file__).parent.glob("*_loops.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
+
+
+@functools.cache
 def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
     """Compile `loop` for one list of array types. Returns its key, and the code to keep alive."""
-    source = inspect.getsource(sys.modules[loop.__module__])
-    key = int.from_bytes(hashlib.sha256(f"{loop.__name__} {kinds} {source}".encode()).digest()[:7])
+    key = int.from_bytes(
+        hashlib.sha256(f"{loop.__name__} {kinds} {_source_hash()}".encode()).digest()[:7]
+    )
 
     def work(address: int) -> int:
         job = _words(address)
@@ -170,7 +188,8 @@ def launch(
         _register_handler()
         key, _ = _register_loop(loop, kinds)
     aliases = {1 + len(inputs) + i: i for i in range(len(updates))}
-    control = np.array([key, tasks, len(inputs)], np.int64)
+    size = results[0].size * results[0].dtype.itemsize if not updates else 0
+    control = np.array([key, tasks, len(inputs), size], np.int64)
     return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(
         control, *inputs, *updates
     )

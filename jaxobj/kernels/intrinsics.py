@@ -47,10 +47,14 @@ def copy(_: Any, source: Any, target: Any) -> Any:
     """Fill a contiguous array from the start of another of the same dtype."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        old, new = (context.make_array(target)(context, builder, array) for array in args)
+        old, new = (
+            context.make_array(t)(context, builder, a)
+            for t, a in zip(signature.args, args, strict=True)
+        )
         cgutils.raw_memcpy(builder, new.data, old.data, new.nitems, new.itemsize)
 
-    return (types.void(source, target), emit) if source == target and target.layout == "C" else None
+    is_alike = source.dtype == target.dtype and source.layout == target.layout == "C"
+    return (types.void(source, target), emit) if is_alike else None
 
 
 @intrinsic
@@ -126,13 +130,15 @@ def pointer(_: Any, address: Any) -> Any:
 
 @intrinsic
 def call_address(_: Any, function: Any, argument: Any) -> Any:
-    """Call the C function at an address; it takes and returns one word."""
+    """Call the C function at an address, with one word or a tuple of them. It returns a word."""
+    is_tuple = isinstance(argument, types.BaseTuple)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = builder.inttoptr(args[0], ir.FunctionType(_WORD, [_WORD]).as_pointer())
-        return builder.call(callee, [args[1]])
+        words = cgutils.unpack_tuple(builder, args[1]) if is_tuple else [args[1]]
+        function_type = ir.FunctionType(_WORD, [_WORD] * len(words))
+        return builder.call(builder.inttoptr(args[0], function_type.as_pointer()), words)
 
-    return types.int64(types.int64, types.int64), emit
+    return types.int64(types.int64, argument if is_tuple else types.int64), emit
 
 
 @intrinsic

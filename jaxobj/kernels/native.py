@@ -1,21 +1,23 @@
 """The CPU kernel: Numba loops, called from inside the compiled program."""
 
 import dataclasses
+import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj.kernels import routing_loops, sum_loops
-from jaxobj.kernels.base import Codes, Forest, Histograms, Kernel, Layout, Level
+from jaxobj.kernels import histogram_loops, routing_loops, row_loops
+from jaxobj.kernels.base import Codes, Forest, Histograms, Kernel, Layout, Level, Sides
 from jaxobj.kernels.ffi import launch
 from jaxobj.pytree import pytree, static
 
 _SHARD_ROWS = 2**16
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
+_SMALL_ROWS_PER_FEATURE = 300  # threads share a node this small by features, and not by rows
 _NONE: Any = np.zeros(0, np.int32)
 
 
@@ -42,19 +44,24 @@ class NativeKernel(Kernel):
     ) -> Histograms:
         rows, tasks = len(codes.by_row), _tasks(len(codes.by_row))
         shards = tasks * -(-rows // (_SHARD_ROWS * tasks))
-        order, spans = launch(
+        order, spans, parents = launch(
             routing_loops.list_rows,
             tasks,
             [_integers(rows, roots), _NONE if node is None else node],
-            outputs=[((shards, -(-rows // shards)), np.uint16), ((2, nodes, shards, 2), np.int32)],
+            outputs=[
+                ((shards, -(-rows // shards)), np.uint16),
+                ((2, nodes, shards, 2), np.int32),
+                ((nodes,), np.int32),
+            ],
         )
         channels = stats[0].shape[1] + stats[1].shape[1]
         # Odd and even levels take turns in two parts of the pool, which only live nodes touch.
-        slots = width if nodes == roots else 2 * width
-        shape = (slots, channels + channels % 2, layout.size)
+        shape = (width if nodes == roots else 2 * width, channels + channels % 2, layout.size)
         pool: Any = jax.ShapeDtypeStruct(shape, np.float64)
-        state = _NativeHistograms(self, layout, width, codes, stats, order, spans, pool)
-        return state.fill(0, roots, _NONE, roots, 0, 0)
+        zero = jnp.int32(0)
+        place = _Place(zero, zero, zero, zero, zero, zero > 0)
+        state = _NativeHistograms(self, layout, codes, stats, order, spans, parents, pool, place)
+        return state.fill(0, roots, _NONE, roots, 0)
 
     def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
         outputs = [(values.shape, dtype), (values.shape[::-1], dtype)]
@@ -68,7 +75,7 @@ class NativeKernel(Kernel):
         tasks = _tasks(values.size)
         shape = (tasks, groups, values.shape[1])
         (sums,) = launch(
-            sum_loops.sum_groups, tasks, [values, group], outputs=[(shape, np.float64)]
+            row_loops.sum_groups, tasks, [values, group], outputs=[(shape, np.float64)]
         )
         return self.across_devices(sums.sum(0))
 
@@ -78,7 +85,7 @@ class NativeKernel(Kernel):
         ranks = (signed ^ ((signed >> (bits - 1)) | np.iinfo(signed.dtype).min)).view(f"uint{bits}")
         shape = (len(keys), stats.shape[1], keys.shape[1] + 1)
         ordered, sums = launch(
-            sum_loops.sort_and_sum,
+            row_loops.sort_and_sum,
             _tasks(4 * keys.size),
             [keys, ranks, stats],
             outputs=[(keys.shape, keys.dtype), (shape, np.float64)],
@@ -94,77 +101,121 @@ class NativeKernel(Kernel):
         )[0]
 
 
+class _Place(NamedTuple):
+    """The nodes that are still to be summed, and their slots in the pool."""
+
+    first: Array
+    stop: Array
+    slot: Array  # of the first
+    parent_shift: Array  # from a parent's id to its slot
+    current: Array  # the slot of the nodes last turned to
+    is_kept: Array  # whether the next level will need them
+
+
 @pytree
 class _NativeHistograms(Histograms):
+    """Nodes are summed only when the scan turns to them, so that they are still in the cache."""
+
     kernel: Kernel = static()
     layout: Layout = static()
-    width: int = static()
     codes: Codes
     stats: tuple[Array, Array]
     order: Array
     spans: Array
+    parents: Array
     pool: Array
+    place: _Place
 
-    def _slot(self, depth: Any) -> Any:
-        return depth % 2 * self.width
-
-    def fill(
-        self, first: Any, stop: Any, left: Array, most: int, parent_shift: Any, child_shift: Any
-    ) -> Histograms:
-        """Sum up to `most` nodes, or children of nodes; a node's slot is its id plus a shift."""
-        starts, widths = (np.asarray(x, np.int32) for x in self.layout)
+    def fill(self, first: Any, stop: Any, parents: Array, most: int, slot: Any) -> Histograms:
+        """Put nodes in the pool from `slot` on. At `most` so many are summed from their rows."""
+        starts, widths = self.layout.spans()
         _, channels, bins = self.pool.shape
         lanes = channels if channels == 2 else -(-channels // 4) * 4
         tasks = _tasks(self.codes.by_row.size * lanes // 2)
-        level = _integers(first, stop, parent_shift, child_shift, tasks)
-        is_regular = np.array_equal(starts, np.arange(0, bins, 256))
-        pairs = sum_loops.sum_pairs_of_256_bins if is_regular else sum_loops.sum_pairs
-        (partial,) = launch(
-            pairs if lanes == 2 else sum_loops.sum_vectors,
+        level = _integers(
+            first,
+            stop,
+            self.place.parent_shift,
+            slot - first,
             tasks,
-            [starts, level, left, self.order, self.spans, self.codes.by_row, *self.stats],
-            outputs=[((most + tasks, bins, lanes), np.float64)],
+            _SMALL_ROWS_PER_FEATURE * len(starts),
         )
-        (pool,) = launch(
-            sum_loops.finish_bins,
-            _tasks(most * bins * channels // 4),
-            [level, left, self.spans, starts, widths, partial],
+        is_regular = np.array_equal(starts, np.arange(0, bins, 256))
+        pairs = histogram_loops.sum_pairs_of_256_bins if is_regular else histogram_loops.sum_pairs
+        scratch: list[Any] = [((1 + most + tasks, bins, lanes), np.float64)]
+        pool, partial = launch(
+            pairs if lanes == 2 else histogram_loops.sum_vectors,
+            tasks,
+            [
+                starts,
+                widths,
+                level,
+                parents,
+                self.order,
+                self.spans,
+                self.codes.by_row,
+                *self.stats,
+            ],
             # The roots make the pool. Unlike `jnp.empty`, that leaves its pages untouched.
-            **(
-                {"updates": [self.pool]}
-                if len(left)
-                else {"outputs": [(self.pool.shape, np.float64)]}
-            ),
+            updates=[self.pool] if len(parents) else [],
+            outputs=scratch if len(parents) else [(self.pool.shape, np.float64), *scratch],
         )
-        return dataclasses.replace(self, pool=pool)
+        if tasks > 1:
+            (pool,) = launch(
+                histogram_loops.merge_parts,
+                _tasks(len(self.codes.by_row)),
+                [starts, widths, level, parents, self.spans, partial],
+                updates=[pool],
+            )
+        return dataclasses.replace(
+            self, pool=pool, place=self.place._replace(current=jnp.int32(slot))
+        )
 
-    def read(self, depth: Any, first: Any, count: int) -> Array:
-        channels = self.stats[0].shape[1] + self.stats[1].shape[1]
-        # XLA would fuse a dynamic slice into the scan, which it then cannot vectorise.
+    def at(self, first: Any, count: int) -> Histograms:
+        place = self.place
+        start, slot = place.first + first, place.slot + jnp.where(place.is_kept, first, 0)
+        return self.fill(
+            start, jnp.minimum(start + count, place.stop), self.parents, -(-count // 2), slot
+        )
+
+    def _shape(self, count: int, index: int) -> tuple[int, ...]:
+        block = self.layout.blocks[index]
+        return count, sum(x.shape[1] for x in self.stats), len(block.features), block.width
+
+    def running(self, count: int, index: int) -> Array:
+        shape = self._shape(count, index)
+        place = _integers(self.place.current, self.layout.offset(index))
         (sums,) = launch(
-            sum_loops.copy_slots,
-            _tasks(count * channels * self.layout.size // 2),
-            [_integers(self._slot(depth) + first), self.pool],
-            outputs=[((count, channels, self.layout.size), np.float64)],
+            histogram_loops.copy_sums, 1, [place, self.pool], outputs=[(shape, np.float64)]
         )
         return self.kernel.across_devices(sums)
 
-    def descend(self, level: Level, width: int, is_last: Any) -> Histograms:
+    def sides(self, count: int, index: int, dtype: Any) -> Sides:
+        if self.kernel.axis is not None:
+            return super().sides(count, index, dtype)
+        shape = self._shape(count, index)
+        place = _integers(self.place.current, self.layout.offset(index))
+        outputs = [(shape, dtype), (shape, dtype), ((*shape[:3], 1), dtype)]
+        return Sides(
+            *launch(
+                histogram_loops.copy_sides,
+                _tasks(math.prod(shape)),
+                [place, self.pool],
+                outputs=outputs,
+            )
+        )
+
+    def descend(self, level: Level, width: int, levels_left: Any) -> Histograms:
         splits = [level.feature, level.left, level.goes_left]
-        order, spans = launch(
+        order, spans, parents = launch(
             routing_loops.route_rows,
             _tasks(self.order.size),
             [_integers(level.first, level.stop), self.codes.by_feature, *splits],
-            updates=[self.order, self.spans],
+            updates=[self.order, self.spans, self.parents],
         )
-        return dataclasses.replace(self, order=order, spans=spans).fill(
-            level.first,
-            jnp.where(is_last, level.first, level.stop),
-            level.left,
-            -(-width // 2),
-            self._slot(level.depth) - level.first,
-            self._slot(level.depth + 1) - level.stop,
-        )
+        slot, old = width - self.place.slot, self.place.slot
+        place = _Place(level.stop, level.next_stop, slot, old - level.first, slot, levels_left > 1)
+        return dataclasses.replace(self, order=order, spans=spans, parents=parents, place=place)
 
     def leaves(self, left: Array, nodes: Array) -> Array:
         return launch(

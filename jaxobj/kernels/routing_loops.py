@@ -57,7 +57,7 @@ def encode(task: int, tasks: int, arrays: Any) -> None:
 @register_jitable
 def list_rows(task: int, tasks: int, arrays: Any) -> None:
     """Sort rows by `node`. With no `node` array every row is at the root."""
-    sizes, node, order, spans = arrays
+    sizes, node, order, spans, _ = arrays
     rows, roots, shard_rows = sizes[0], sizes[1], order.shape[1]
     for shard in range(*share(task, tasks, len(order))):
         listed, own = order[shard], node[shard * shard_rows : (shard + 1) * shard_rows]
@@ -98,7 +98,10 @@ def _partition(listed: Any, column: Any, goes_left: Any, spare: Any) -> int:
 @register_jitable
 def route_rows(task: int, tasks: int, arrays: Any) -> None:
     """Divide the rows of each node that splits between its children."""
-    level, columns, feature, left, goes_left, order, spans = arrays
+    level, columns, feature, left, goes_left, order, spans, parents = arrays
+    for node in range(level[0], level[1] if task == 0 else 0):
+        if left[node] != node:
+            parents[left[node]] = node
     spare = np.empty(order.shape[1], order.dtype)
     for shard in range(*share(task, tasks, len(order))):
         for node in range(level[0], level[1]):

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxobj.kernels.base import Codes, Forest, Histograms, Kernel, Layout, Level
@@ -28,7 +27,7 @@ class XlaKernel(Kernel):
         rows, features = codes.shape
         chunk = min(rows, max(1, (_GPU_CHUNK if self.fixed_trips else _CPU_CHUNK) // features))
         copies = self._copies(rows, slots * layout.size)
-        starts = np.asarray(layout.starts, np.int32)
+        starts, _ = layout.spans()
         wanted, count = (None, rows) if self.fixed_trips else _listed(slot >= 0)
 
         def add_chunk(index: Any, sums: Array) -> Array:
@@ -61,7 +60,9 @@ class XlaKernel(Kernel):
         sums = self.scatter(codes.by_row, layout, joined, node, roots)
         if not self.fixed_trips:  # one loop body serves every level
             sums = jnp.pad(sums, ((0, width - roots), (0, 0), (0, 0)))
-        return _XlaHistograms(self, layout, codes, joined, node >= 0, jnp.maximum(node, 0), sums)
+        return _XlaHistograms(
+            self, layout, codes, joined, node >= 0, jnp.maximum(node, 0), sums, jnp.int32(0)
+        )
 
     def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
         features, width = thresholds.shape
@@ -127,17 +128,14 @@ def _listed(wanted: Array) -> tuple[Array, Array]:
     return jnp.zeros_like(row).at[position].set(row, mode="drop"), rank[-1]
 
 
+def _block(sums: Array, layout: Layout, index: int) -> Array:
+    own = sums[..., layout.offset(index) : layout.offset(index + 1)]
+    return own.reshape(*sums.shape[:2], -1, layout.blocks[index].width)
+
+
 def _run_along_bins(sums: Array, layout: Layout) -> Array:
-    """Cumulative sums within each feature; neighbours of one width go together."""
-    runs: list[list[int]] = []
-    for start, width in sorted(zip(layout.starts, layout.widths, strict=True)):
-        if runs and runs[-1][2] == width:
-            runs[-1][1] += width
-        else:
-            runs.append([start, start + width, width])
-    lead = sums.shape[:2]
-    parts = [sums[..., a:b].reshape(*lead, -1, width).cumsum(-1) for a, b, width in runs]
-    return jnp.concatenate([part.reshape(*lead, -1) for part in parts], axis=-1)
+    parts = [_block(sums, layout, index).cumsum(-1) for index in range(len(layout.blocks))]
+    return jnp.concatenate([part.reshape(*sums.shape[:2], -1) for part in parts], axis=-1)
 
 
 @pytree
@@ -149,11 +147,18 @@ class _XlaHistograms(Histograms):
     counts: Array  # whether a row is summed; the others are only routed
     node: Array
     sums: Array
+    first: Array
 
-    def read(self, depth: Any, first: Any, count: int) -> Array:
-        return lax.dynamic_slice_in_dim(self.sums, first, count)
+    def at(self, first: Any, count: int) -> Histograms:
+        return dataclasses.replace(self, first=jnp.int32(first))
 
-    def descend(self, level: Level, width: int, is_last: Any) -> Histograms:
+    def running(self, count: int, index: int) -> Array:
+        # XLA would fuse the slice into the scan, which it then cannot vectorise.
+        sums = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.sums, self.first, count))
+        return _block(sums, self.layout, index)
+
+    def descend(self, level: Level, width: int, levels_left: Any) -> Histograms:
+        is_last = levels_left == 0
         row = jnp.arange(len(self.node), dtype=jnp.int32)
         at = jnp.minimum(self.node, len(level.left) - 1)
         moves = (self.node >= level.first) & (level.left[at] > self.node)

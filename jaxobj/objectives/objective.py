@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from jax import Array
 from jaxobj.arrays import along_rows, float_type, floats, require_rows, whole_number
 from jaxobj.objectives import curvature, parameters
 from jaxobj.objectives.intercept import find_intercept
+from jaxobj.objectives.pickling import by_name, name_through_owner
 from jaxobj.objectives.report import Report, check_objective
 from jaxobj.objectives.rows import Rows, read_offset, read_rows
 from jaxobj.pytree import pytree, static
@@ -227,19 +227,9 @@ class Objective:
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A decorated function's name now belongs to its objective; point pickle through that.
-        path = getattr(self.function, "__qualname__", "").removesuffix(".function")
-        module = sys.modules.get(getattr(self.function, "__module__", ""))
-        owner = functools.reduce(lambda a, b: getattr(a, b, None), path.split("."), module)
-        if isinstance(owner, Objective):
-            for field in dataclasses.fields(owner):
-                value = getattr(owner, field.name)
-                if field.name == "function" or getattr(value, "__name__", "") == "<lambda>":
-                    value.__module__, value.__qualname__ = (
-                        owner.function.__module__,
-                        f"{path}.{field.name}",
-                    )
-        return type(self), tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
+        name_through_owner(self.function)
+        return type(self), tuple(map(by_name, fields))
 
 
 def _all_finite(tree: Any) -> Array:

@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.data.binning import BinnedData, Block
+from jaxobj.data.binning import BinnedData
 from jaxobj.data.cuts import between
-from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.base import Block, Histograms, Kernel, Sides
 from jaxobj.splits.newton import Sums, leaf_weight
-from jaxobj.splits.scan import Candidates, Choice, Search
+from jaxobj.splits.scan import Candidates, Choice, Pick, Search
 
 
 def sorted_candidates(kernel: Kernel, keys: Array, stats: Array) -> Candidates:
@@ -26,7 +27,9 @@ def sorted_candidates(kernel: Kernel, keys: Array, stats: Array) -> Candidates:
     edge = jnp.ones_like(ordered[:, :1])
     threshold = jnp.concatenate([-jnp.inf * edge, inner, jnp.nan * edge], axis=1)
     running = running.reshape(*lead, *running.shape[1:]).swapaxes(-3, -2)
-    return Candidates(running, threshold.reshape(*lead, -1))
+    return Candidates(
+        jax.lax.optimization_barrier(Sides.of(running, keys.dtype)), threshold.reshape(*lead, -1)
+    )
 
 
 def _category_keys(search: Search, sums: Array) -> Array:
@@ -34,7 +37,7 @@ def _category_keys(search: Search, sums: Array) -> Array:
 
     With several outputs, the one that differs most between the categories decides.
     """
-    unpacked = search.unpack(sums)
+    unpacked = search.channels.unpack(sums)
     g, h = unpacked.g, unpacked.diagonal
     weights = leaf_weight(Sums(g, h), search.rules)
     keys = weights[0]
@@ -51,56 +54,77 @@ def _pick(per_feature: Array | None, block: Block) -> Array | None:
 
 
 def block_candidates(
-    kernel: Kernel, data: BinnedData, histograms: Array, search: Search
-) -> Iterator[tuple[Block, Search, Candidates, Array]]:
-    """For each block: its search, its candidates in every node, and the key of each bin.
-
-    A bin goes left if its key is below the threshold, and a NaN key counts as missing.
-    """
-    start, nodes = 0, len(histograms)
-    for block in data.blocks:
-        stop = start + len(block.features) * block.width
-        running = histograms[..., start:stop].reshape(*histograms.shape[:2], -1, block.width)
-        start = stop
+    kernel: Kernel, data: BinnedData, histograms: Histograms, nodes: int, search: Search
+) -> Iterator[tuple[Block, Search, Candidates, Array | None]]:
+    """For each block: its search, its candidates in each node, and any categories' sort keys."""
+    for index, block in enumerate(data.blocks):
         own = dataclasses.replace(
             search, monotone=_pick(search.monotone, block), is_usable=_pick(search.is_usable, block)
         )
         if block.is_categorical:
-            sums = jnp.diff(running, prepend=0, axis=-1).swapaxes(1, 2)
+            running = histograms.running(nodes, index)
+            sums = jnp.diff(running, prepend=0, axis=-1).astype(search.dtype).swapaxes(1, 2)
             keys = jax.vmap(jax.vmap(functools.partial(_category_keys, own)))(sums)
             yield block, own, sorted_candidates(kernel, keys, sums), keys
         else:
-            edges = _pick(data.thresholds[:, : block.width], block)
-            edges = jnp.broadcast_to(edges, (nodes, *edges.shape))  # type: ignore[union-attr, arg-type]
-            keys = jnp.pad(edges[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=jnp.nan)
-            yield block, own, Candidates(running, edges), keys
+            edges: Any = _pick(data.thresholds[:, : block.width], block)
+            edges = jnp.broadcast_to(edges, (nodes, *edges.shape))
+            yield block, own, Candidates(histograms.sides(nodes, index, search.dtype), edges), None
 
 
-def better(a: Choice, b: Choice) -> Array:
-    """Whether `a` beats `b`; ties go to the lower feature."""
-    return (a.gain > b.gain) | ((a.gain == b.gain) & (a.feature < b.feature))
+def _category_width(data: BinnedData) -> int:
+    return max((block.width for block in data.blocks if block.is_categorical), default=0)
 
 
-def best_binned(
-    kernel: Kernel, data: BinnedData, histograms: Array, search: Search
+def no_picks(data: BinnedData, search: Search, nodes: int) -> tuple[Pick, Array]:
+    """Room for what `pick_binned` returns."""
+    number, sides = (
+        jnp.zeros(nodes, search.dtype),
+        jnp.zeros((nodes, search.channels.count, 3), search.dtype),
+    )
+    return Pick(number, number.astype(jnp.int32), number, sides), jnp.zeros(
+        (nodes, _category_width(data)), search.dtype
+    )
+
+
+def pick_binned(
+    kernel: Kernel, data: BinnedData, histograms: Histograms, nodes: int, search: Search
+) -> tuple[Pick, Array]:
+    """Each node's best candidate and, if it is categorical, the sort keys of its feature.
+
+    `search.bounds` has an axis for the nodes.
+    """
+    found = []
+    for block, own, candidates, keys in block_candidates(kernel, data, histograms, nodes, search):
+        pick = jax.vmap(Search.best, (own.node_axes(), 0))(own, candidates)
+        key = (
+            jnp.zeros((nodes, 0), search.dtype)
+            if keys is None
+            else keys[jnp.arange(nodes), pick.feature]
+        )
+        key = jnp.pad(
+            key, ((0, 0), (0, _category_width(data) - key.shape[1])), constant_values=jnp.nan
+        )
+        if len(data.blocks) > 1:
+            pick = pick._replace(feature=jnp.asarray(block.features, jnp.int32)[pick.feature])
+        found.append((pick, key))
+    return functools.reduce(jax.vmap(_better), found)
+
+
+def _better(a: tuple[Pick, Array], b: tuple[Pick, Array]) -> tuple[Pick, Array]:
+    is_tie = (a[0].gain == b[0].gain) & (a[0].feature < b[0].feature)
+    return jax.tree.map(functools.partial(jnp.where, (a[0].gain > b[0].gain) | is_tie), a, b)
+
+
+def describe_binned(
+    data: BinnedData, search: Search, picks: Pick, keys: Array
 ) -> tuple[Choice, Array]:
-    """Each node's best split, and which bins it sends left. `search.bounds` has a node axis."""
-    width, best = data.thresholds.shape[1], None
-    for block, own, candidates, keys in block_candidates(kernel, data, histograms, search):
-
-        def in_node(bounds, candidates, keys, block=block, own=own):  # type: ignore[no-untyped-def]
-            choice = dataclasses.replace(own, bounds=bounds).best(candidates)
-            key = jnp.pad(keys[choice.feature], (0, width - block.width), constant_values=jnp.nan)
-            goes_left = jnp.where(jnp.isnan(key), choice.missing_left, key < choice.threshold)
-            threshold = choice.threshold * (jnp.nan if block.is_categorical else 1)
-            feature = jnp.asarray(block.features, jnp.int32)[choice.feature]
-            return choice._replace(feature=feature, threshold=threshold), goes_left
-
-        found = jax.vmap(in_node)(search.bounds, candidates, keys)
-        best = found if best is None else jax.vmap(keep_better)(found, best)
-    assert best is not None
-    return best
-
-
-def keep_better(a: tuple[Choice, Array], b: tuple[Choice, Array]) -> tuple[Choice, Array]:
-    return jax.tree.map(functools.partial(jnp.where, better(a[0], b[0])), a, b)
+    """Each node's split, and which bins it sends left. A categorical one has a NaN threshold."""
+    choice = jax.vmap(Search.describe, (search.node_axes(), 0))(search, picks)
+    edges, threshold = data.lower_edges()[choice.feature], choice.threshold[:, None]
+    if keys.shape[1]:
+        is_categorical = jnp.asarray(data.is_categorical)[choice.feature]
+        keys = jnp.pad(keys, ((0, 0), (0, edges.shape[1] - keys.shape[1])), constant_values=jnp.nan)
+        edges = jnp.where(is_categorical[:, None], keys, edges)
+        choice = choice._replace(threshold=jnp.where(is_categorical, jnp.nan, choice.threshold))
+    return choice, jnp.where(jnp.isnan(edges), choice.missing_left[:, None], edges < threshold)

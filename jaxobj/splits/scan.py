@@ -1,21 +1,21 @@
 """The gain of every candidate in one node, and the best of them.
 
-Binned, exact and categorical searches all present their candidates in one form: sums that run
-along a feature's ordered values, starting from the missing rows.
+Binned, exact and categorical searches all present their candidates in one form.
 """
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj.kernels.base import Sides
 from jaxobj.pytree import pytree, static
 from jaxobj.splits.newton import (
     Bounds,
     Regularizers,
-    Sums,
     cover,
     leaf_weight,
     over_outputs,
@@ -26,10 +26,17 @@ from jaxobj.splits.stats import Channels
 
 
 class Candidates(NamedTuple):
-    """Candidate `c` sends left the values below `threshold[c]`, which `running[c]` adds up."""
-
-    running: Array  # [channels, features, candidates]; the first is the missing rows, the last all
+    sides: Sides
     threshold: Array  # [features, candidates]; NaN where there is no candidate
+
+
+class Pick(NamedTuple):
+    """A node's best candidate."""
+
+    gain: Array
+    feature: Array
+    threshold: Array
+    sides: Array  # [channels, 3]: below, above and missing
 
 
 class Choice(NamedTuple):
@@ -53,12 +60,17 @@ class Search:
     monotone: Array | None = None  # [features]: −1, 0 or 1
     is_usable: Array | None = None  # [features]
 
-    def unpack(self, sums: Array) -> Sums:
-        return self.channels.unpack(sums.astype(self.rules.gamma.dtype))
+    @property
+    def dtype(self) -> Any:
+        return self.rules.gamma.dtype
+
+    def node_axes(self) -> "Search":
+        """For `vmap` over nodes, which differ only in their bounds."""
+        return dataclasses.replace(jax.tree.map(lambda _: None, self), bounds=0)  # type: ignore[arg-type]
 
     def has_rows(self, sums: Array) -> Array:
         """Whether any of `[channels, ...]` sums is more than a rounding error."""
-        sizes = abs(sums.astype(self.rules.gamma.dtype))
+        sizes = abs(sums)
         if len(sums) > 4:
             return over_outputs(sizes) > (0 if self.noise is None else self.noise.sum())
         noise = [0] * len(sums) if self.noise is None else self.noise
@@ -68,7 +80,7 @@ class Search:
         self, left: Array, right: Array, parent: Array, sign: Array | None
     ) -> tuple[Array, Array, Array]:
         """The gains and weights for `[channels, ...]` sums either side."""
-        sides = self.unpack(left), self.unpack(right)
+        sides = self.channels.unpack(left), self.channels.unpack(right)
         gain, *weights = split_gain(*sides, parent, self.rules, self.bounds)
         is_allowed = self.has_rows(left) & self.has_rows(right)
         for side in sides:
@@ -79,51 +91,59 @@ class Search:
         gain = jnp.where(gain < jnp.inf, gain, jnp.inf)
         return jnp.where(is_allowed, gain, -jnp.inf), weights[0], weights[1]
 
-    def _parent_weight(self, candidates: Candidates) -> Array:
-        return leaf_weight(self.unpack(candidates.running[:, 0, -1]), self.rules, self.bounds)
-
     def gains(self, candidates: Candidates) -> tuple[Array, Array]:
         """Each candidate's gain, and whether missing values go left for it. Ties go right."""
-        running, threshold = candidates
-        parent, rest = self._parent_weight(candidates), running[..., -1:] - running
+        (below, above, missing), threshold = candidates
+        parent = leaf_weight(
+            self.channels.unpack(above[:, 0, 0] + missing[:, 0, 0]), self.rules, self.bounds
+        )
         sign = None if self.monotone is None else self.monotone[:, None]
-        gain = if_left = self._evaluate(running, rest, parent, sign)[0]
         if self.has_missing:
-            missing = running[..., :1]
-            gain = self._evaluate(running - missing, rest + missing, parent, sign)[0]
+            gain = self._evaluate(below, above + missing, parent, sign)[0]
+            if_left = self._evaluate(below + missing, above, parent, sign)[0]
+        else:
+            gain = if_left = self._evaluate(below, above, parent, sign)[0]
         exists = ~jnp.isnan(threshold)
         if self.is_usable is not None:
             exists &= self.is_usable[:, None]
         return jnp.where(exists, jnp.where(if_left > gain, if_left, gain), -jnp.inf), if_left > gain
 
-    def best(self, candidates: Candidates) -> Choice:
+    def best(self, candidates: Candidates) -> Pick:
         """The first candidate with the highest gain."""
         gains = jax.lax.stop_gradient(self.gains(candidates)[0])
         feature = first_maximum(gains.max(axis=1))
         at = first_maximum(gains[feature])
-        picked = candidates.running[:, feature][:, jnp.stack([at, 0, gains.shape[1] - 1])]
-        return self._describe(
-            picked, feature, candidates.threshold[feature, at], gains[feature, at] > -jnp.inf
+        below, above, missing = candidates.sides
+        sides = jnp.stack(
+            [below[:, feature, at], above[:, feature, at], missing[:, feature, 0]], axis=1
         )
+        return Pick(gains[feature, at], feature, candidates.threshold[feature, at], sides)
 
-    def _describe(self, picked: Array, feature: Array, threshold: Array, exists: Array) -> Choice:
-        """A candidate in full, from the `[channels, 3]` sums up to it, missing, and in all."""
-        running, missing, total = picked[:, :1], picked[:, 1:2], picked[:, 2:]
-        lefts = running - missing * jnp.array([[1, 0]])
-        whole = self.unpack(total[:, 0])
+    def describe(self, pick: Pick) -> Choice:
+        """A node's best candidate in full."""
+        below, above, missing = jnp.unstack(pick.sides[:, :, None], axis=1)
+        total, goes_left = below + above + missing, jnp.array([[False, True]])
+        lefts, rights = below + missing * goes_left, above + missing * ~goes_left
+        whole = self.channels.unpack(total[:, 0])
         parent = leaf_weight(whole, self.rules, self.bounds)
-        sign = None if self.monotone is None else self.monotone[feature][None]
-        gains = self._evaluate(lefts, total - lefts, parent, sign)[0]
+        sign = None if self.monotone is None else self.monotone[pick.feature][None]
+        gains = self._evaluate(lefts, rights, parent, sign)[0]
         missing_left = (gains[1] > gains[0]) & self.has_rows(missing[:, 0])
-        gain = jnp.where(exists, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf)
+        gain = jnp.where(
+            pick.gain > -jnp.inf, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf
+        )
         gain = jnp.where((gain > 0) & (gain <= rounding_gain(whole, self.rules, parent)), 0, gain)
-        left = jnp.where(missing_left, running, running - missing)
-        family = self.unpack(jnp.concatenate([left, total - left, total], axis=1))
-        weights = leaf_weight(family, self.rules, self.bounds)
-        return Choice(gain, feature, threshold, missing_left, weights.T, cover(family, self.rules))
+        children = below + missing * missing_left, above + missing * ~missing_left
+        family = self.channels.unpack(jnp.concatenate([*children, total], axis=1))
+        weights, covers = leaf_weight(family, self.rules, self.bounds), cover(family, self.rules)
+        return Choice(gain, pick.feature, pick.threshold, missing_left, weights.T, covers)
 
 
 def first_maximum(values: Array) -> Array:
-    """`argmax`, as two plain reductions, which XLA vectorises."""
+    """`argmax`, as two plain reductions, which XLA vectorises. Float64 dust counts as a tie."""
     index = jnp.arange(len(values), dtype=jnp.int32)
-    return jnp.min(jnp.where(values == values.max(), index, len(values) - 1))
+    return jnp.min(
+        jnp.where(
+            values >= values.max() * (1 - 1e-11 * jnp.sign(values.max())), index, len(values) - 1
+        )
+    )

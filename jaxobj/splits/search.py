@@ -13,12 +13,17 @@ from jaxobj.arrays import along_rows, numbers, require_rows, whole_number
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
-from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.base import Histograms, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import row_shards, with_rows_on
 from jaxobj.memory import require_memory
 from jaxobj.pytree import pytree
-from jaxobj.splits.candidates import best_binned, block_candidates, sorted_candidates
+from jaxobj.splits.candidates import (
+    block_candidates,
+    describe_binned,
+    pick_binned,
+    sorted_candidates,
+)
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.scan import Choice, Search, first_maximum
 from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
@@ -59,11 +64,10 @@ class Split:
     status: Status
 
 
-def _histograms(kernel: Kernel, data: BinnedData, stats: Any, node: Any, nodes: int) -> Array:
-    histograms = kernel.histograms(
+def _histograms(kernel: Kernel, data: BinnedData, stats: Any, node: Any, nodes: int) -> Histograms:
+    return kernel.histograms(
         data.stored, data.layout, stats, node, roots=nodes, width=nodes, nodes=nodes
     )
-    return histograms.read(0, 0, nodes)
 
 
 def _binned_gains(
@@ -71,7 +75,7 @@ def _binned_gains(
 ) -> tuple[Array, ...]:
     histograms, parts = _histograms(kernel, data, stats, node, nodes), []
     width = data.thresholds.shape[1] - 1
-    for _, own, candidates, _ in block_candidates(kernel, data, histograms, search):
+    for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search):
         gain, missing_left = jax.vmap(own.gains)(candidates)
         padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))
         filled = zip((gain, candidates.threshold, missing_left), (-np.inf, np.nan, 0), strict=True)
@@ -83,10 +87,10 @@ def _binned_gains(
 def _binned_best(
     kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
 ) -> tuple[Choice, Array]:
-    choice, goes_left = best_binned(
-        kernel, data, _histograms(kernel, data, stats, node, nodes), search
-    )
-    has_categories = any(block.is_categorical for block in data.blocks)
+    histograms = _histograms(kernel, data, stats, node, nodes)
+    picks = pick_binned(kernel, data, histograms, nodes, search)
+    choice, goes_left = describe_binned(data, search, *picks)
+    has_categories = data.is_categorical.any()
     return choice, goes_left[:, 1 : None if has_categories else 1] & jnp.isnan(choice.threshold)[
         :, None
     ]
@@ -132,7 +136,7 @@ def _exact_best(
     choices, firsts = _each_exact_group(kernel, X, stats, node, nodes, search.best)
     choices = choices._replace(feature=choices.feature + firsts[None])
     best = jax.vmap(lambda own: jax.tree.map(lambda x: x[first_maximum(own.gain)], own))(choices)
-    return best, jnp.zeros((nodes, 0), bool)
+    return jax.vmap(search.describe)(best), jnp.zeros((nodes, 0), bool)
 
 
 @functools.partial(jax.jit, static_argnames=("nodes", "wants_all"))

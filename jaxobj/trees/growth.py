@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Histograms, Kernel, Level
-from jaxobj.splits.candidates import best_binned
+from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned
 from jaxobj.splits.newton import Bounds
 from jaxobj.splits.scan import Choice, Search
 from jaxobj.trees.monotone import child_bounds, unbounded
@@ -57,26 +57,35 @@ def _take(arrays: Any, start: Any, count: int) -> Any:
     return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, count), arrays)
 
 
+def _search_level(
+    kernel: Kernel, data: BinnedData, search: Search, growth: _Growth, width: int
+) -> tuple[Histograms, Choice, Array]:
+    """The splits of a level's `width` nodes. Only those that exist are scanned."""
+    fitting = max(2, _SCANNED_TOGETHER // (data.layout.size * search.channels.count))
+    chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
+    search = dataclasses.replace(search, bounds=_take(growth.bounds, growth.first, width))
+
+    def scan(index: Any, state: tuple[Histograms, Any]) -> tuple[Histograms, Any]:
+        histograms = state[0].at(index * chunk, chunk)
+        own = dataclasses.replace(search, bounds=_take(search.bounds, index * chunk, chunk))
+        return histograms, _put(
+            state[1], pick_binned(kernel, data, histograms, chunk, own), index * chunk
+        )
+
+    state = growth.histograms, no_picks(data, search, width)
+    steps = (growth.stop - growth.first + chunk - 1) // chunk
+    histograms, picks = scan(0, state) if chunk == width else lax.fori_loop(0, steps, scan, state)
+    return histograms, *describe_binned(data, search, *picks)
+
+
 def _split_level(
     kernel: Kernel, data: BinnedData, search: Search, sizes: Sizes, depth: Any, growth: _Growth
 ) -> _Growth:
     width = min(2**depth, sizes.width) if kernel.fixed_trips else sizes.width
-    fitting = max(1, _SCANNED_TOGETHER // (data.layout.size * search.channels.count))
-    chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
     first, stop = growth.first, growth.stop
-
-    def scan(index: Any, found: tuple[Choice, Array]) -> tuple[Choice, Array]:
-        own = dataclasses.replace(search, bounds=_take(growth.bounds, first + index * chunk, chunk))
-        histograms = growth.histograms.read(depth, index * chunk, chunk)
-        return _put(found, best_binned(kernel, data, histograms, own), first + index * chunk)
-
-    found = growth.choices, growth.goes_left
-    steps = (stop - first + chunk - 1) // chunk
-    choices, goes_left = (
-        scan(0, found) if kernel.fixed_trips else lax.fori_loop(0, steps, scan, found)
-    )
-
-    own, ids = _take(choices, first, width), first + jnp.arange(width, dtype=jnp.int32)
+    histograms, own, own_goes_left = _search_level(kernel, data, search, growth, width)
+    choices, goes_left = _put((growth.choices, growth.goes_left), (own, own_goes_left), first)
+    ids = first + jnp.arange(width, dtype=jnp.int32)
     splits = (ids < stop) & (own.gain > 0)
     rank = jnp.cumsum(splits, dtype=jnp.int32)
     splits &= stop + 2 * rank <= sizes.nodes
@@ -89,10 +98,9 @@ def _split_level(
         bounds = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), bounds, below)
 
     is_lighter = choices.cover[:, 0] <= choices.cover[:, 1]
-    level = Level(depth, first, stop, choices.feature, left, goes_left, is_lighter)
-    next_width = min(2 * width, sizes.width)
-    histograms = growth.histograms.descend(level, next_width, depth == sizes.depth - 1)
     next_stop = stop + 2 * splits.sum(dtype=jnp.int32)
+    level = Level(first, stop, next_stop, choices.feature, left, goes_left, is_lighter)
+    histograms = histograms.descend(level, min(2 * width, sizes.width), sizes.depth - 1 - depth)
     return _Growth(histograms, stop, next_stop, choices, left, goes_left, bounds)
 
 
@@ -108,7 +116,7 @@ def _as_tree(data: BinnedData, sizes: Sizes, growth: _Growth) -> Tree:
         return values.at[children].set(families[:, :2], mode="drop")
 
     is_categorical = is_split & jnp.isnan(choices.threshold)
-    bits = goes_left if any(block.is_categorical for block in data.blocks) else goes_left[:, :0]
+    bits = goes_left if data.is_categorical.any() else goes_left[:, :0]
     return Tree(
         feature=jnp.where(is_split, choices.feature, 0),
         threshold=jnp.where(is_split, choices.threshold, jnp.nan),
@@ -143,7 +151,7 @@ def grow(
         data.stored, data.layout, stats, node, roots=1, width=sizes.width, nodes=room
     )
     dtype = stats[0].dtype
-    noise = _NOISE * abs(histograms.read(0, 0, 1)[0, :, : data.blocks[0].width]).max(axis=1)
+    noise = _NOISE * abs(histograms.running(1, 0)[0, :, 0]).max(axis=1)
     search = dataclasses.replace(search, noise=noise.astype(dtype))
 
     number, weights = jnp.zeros(room, dtype), jnp.zeros((room, 3, search.channels.outputs), dtype)

@@ -1,0 +1,41 @@
+"""Letting pickle find the functions inside an objective by name."""
+
+import dataclasses
+import functools
+import inspect
+import pkgutil
+import sys
+from typing import Any
+
+
+def _look_up(function: Any, path: str) -> Any:
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
+
+
+def name_through_owner(function: Any) -> None:
+    """A decorated loss's name belongs to its objective, so name it and its lambdas as fields."""
+    path = getattr(function, "__qualname__", "").removesuffix(".function")
+    owner = _look_up(function, path)
+    if getattr(owner, "function", None) is not function:
+        return
+    for field in dataclasses.fields(owner):
+        value = getattr(owner, field.name)
+        if value is function or getattr(value, "__name__", "") == "<lambda>":
+            value.__module__, value.__qualname__ = function.__module__, f"{path}.{field.name}"
+
+
+@dataclasses.dataclass
+class _Name:
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
+
+
+def by_name(value: Any) -> Any:
+    """`value` or, for a library's jitted function such as `jax.nn.sigmoid`, a reference to it."""
+    path = getattr(value, "__qualname__", "")
+    if inspect.isfunction(value) or not path or _look_up(value, path) is not value:
+        return value
+    return _Name(f"{value.__module__}:{path}")
