@@ -36,29 +36,57 @@ def aft(m, y):
 BUILT_IN = {
     "squared": (lambda m, y: (m - y) ** 2 / 2, "real", "reg:squarederror", "l2"),
     "absolute": (lambda m, y: abs(m - y), "real", "reg:absoluteerror", "l1"),
-    "quantile 0.9": (pinball, "real", dict(objective="reg:quantileerror", quantile_alpha=0.9), dict(objective="quantile", alpha=0.9)),
+    "quantile 0.9": (
+        pinball,
+        "real",
+        dict(objective="reg:quantileerror", quantile_alpha=0.9),
+        dict(objective="quantile", alpha=0.9),
+    ),
     "Huber": (huber, "real", None, dict(objective="huber", alpha=1)),
-    "pseudo-Huber": (lambda m, y: jnp.sqrt(1 + (m - y) ** 2) - 1, "real", "reg:pseudohubererror", None),
+    "pseudo-Huber": (
+        lambda m, y: jnp.sqrt(1 + (m - y) ** 2) - 1,
+        "real",
+        "reg:pseudohubererror",
+        None,
+    ),
     "fair": (lambda m, y: abs(m - y) - jnp.log1p(abs(m - y)), "real", None, "fair"),
     "relative": (lambda m, y: abs(m - y) / y, "positive", None, "mape"),
-    "squared log": (lambda m, y: (jnp.log1p(m) - jnp.log1p(y)) ** 2 / 2, "positive", "reg:squaredlogerror", None),
-    "Poisson": (lambda m, y: jnp.exp(m) - y * m + xlogy(y, y) - y, "amount", "count:poisson", "poisson"),
+    "squared log": (
+        lambda m, y: (jnp.log1p(m) - jnp.log1p(y)) ** 2 / 2,
+        "positive",
+        "reg:squaredlogerror",
+        None,
+    ),
+    "Poisson": (
+        lambda m, y: jnp.exp(m) - y * m + xlogy(y, y) - y,
+        "amount",
+        "count:poisson",
+        "poisson",
+    ),
     "gamma": (lambda m, y: m + y * jnp.exp(-m) - jnp.log(y) - 1, "positive", "reg:gamma", "gamma"),
     "Tweedie": (tweedie, "amount", "reg:tweedie", "tweedie"),
     "logistic": (lambda m, y: jax.nn.softplus(m) - y * m, "binary", "binary:logistic", "binary"),
     "hinge": (lambda m, y: jnp.maximum(0, 1 - (2 * y - 1) * m), "binary", "binary:hinge", None),
     "softmax": (lambda m, y: jax.nn.logsumexp(m) - m[y], "classes", "multi:softprob", "multiclass"),
     "AFT": (aft, "times", "survival:aft", None),
-}  # fmt: skip
+}
 
 # Losses that no peer has, each beside the nearest that one does.
 CUSTOM = {
     "Cauchy": (lambda m, y: jnp.log1p(((m - y) / 300) ** 2), "absolute"),
     "SMAPE": (lambda m, y: 2 * abs(m - y) / (abs(m) + abs(y)), "relative"),
-    "asymmetric cost": (lambda m, y: jnp.where(m < y, 9 * (y - m), (m - y) + (m - y) ** 2 / 1e4), "quantile 0.9"),
+    "asymmetric cost": (
+        lambda m, y: jnp.where(m < y, 9 * (y - m), (m - y) + (m - y) ** 2 / 1e4),
+        "quantile 0.9",
+    ),
     "ε-insensitive": (lambda m, y: jnp.maximum(0, abs(m - y) - 200), "absolute"),
     "capped": (lambda m, y: jnp.minimum(abs(m - y), 1000), "absolute"),
-}  # fmt: skip
+    "Welsch": (lambda m, y: 1 - jnp.exp(-(((m - y) / 500) ** 2)), "absolute"),
+    "root error": (lambda m, y: jnp.sqrt(abs(m - y) + 1), "absolute"),
+    "power 1.5": (lambda m, y: abs(m - y) ** 1.5, "squared"),
+    "LINEX": (lambda m, y: jnp.exp((m - y) / 2000) - (m - y) / 2000 - 1, "squared"),
+    "lost sale": (lambda m, y: 1 - m / y * jax.nn.sigmoid(30 * (1 - m / y)), "relative"),
+}
 
 
 @functools.cache

@@ -103,8 +103,9 @@ def fine() -> Status:
 
 def flag(fault: Fault, failed: ArrayLike, where: ArrayLike = 0) -> Status:
     """`fault` if the scalar `failed` is true."""
-    code = jnp.where(failed, _FAULTS.index(fault), 0)
-    return Status(code.astype(jnp.int32), jnp.asarray(where, jnp.int32))
+    return Status(
+        *(jnp.where(failed, x, 0).astype(jnp.int32) for x in (_FAULTS.index(fault), where))
+    )
 
 
 def flag_rows(fault: Fault, bad: Array) -> Status:

@@ -75,5 +75,5 @@ def run_script(code, timeout=300, **environment):
         text=True,
         timeout=timeout,
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

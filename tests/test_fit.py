@@ -46,10 +46,14 @@ def test_margins_equal_xgboosts(kernel, name, theirs):
         assert model.step == "newton"
 
 
-def test_monotone_margins_equal_xgboosts(kernel):
-    model = fit(monotone={0: 1, 2: -1}, step="newton")
+@pytest.mark.parametrize("missing_effect", [0, 3, -3])
+def test_monotone_margins_equal_xgboosts(kernel, missing_effect):
+    labels = y + missing_effect * np.isnan(X[:, 0])
+    model = fit(y=labels, monotone={0: 1, 2: -1}, step="newton")
     assert_allclose(
-        model.margin(X), xgboost_margin(y, None, monotone_constraints=(1, 0, -1, 0, 0)), atol=2e-5
+        model.margin(X),
+        xgboost_margin(labels, None, monotone_constraints=(1, 0, -1, 0, 0)),
+        atol=2e-5,
     )
 
 

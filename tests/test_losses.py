@@ -45,17 +45,37 @@ CASES = [
     (losses.squared_error, REAL, (), lambda m, y: (m - y) ** 2 / 2),
     (losses.absolute, REAL, (), lambda m, y: abs(m - y)),
     (losses.huber.with_params(delta=2), REAL, (), lambda m, y: special.huber(2, m - y)),
-    (losses.pseudo_huber.with_params(delta=2), REAL, (), lambda m, y: special.pseudo_huber(2, m - y)),
+    (
+        losses.pseudo_huber.with_params(delta=2),
+        REAL,
+        (),
+        lambda m, y: special.pseudo_huber(2, m - y),
+    ),
     (losses.log_cosh, REAL, (), lambda m, y: np.log(np.cosh(m - y))),
-    (losses.quantile.with_params(tau=0.9), REAL, (), lambda m, y: np.maximum(0.9 * (y - m), 0.1 * (m - y))),
-    (losses.expectile.with_params(tau=LEVELS), REAL, (3,), lambda m, y: (abs(LEVELS - (m > y[:, None])) * (m - y[:, None]) ** 2).sum(1)),
+    (
+        losses.quantile.with_params(tau=0.9),
+        REAL,
+        (),
+        lambda m, y: np.maximum(0.9 * (y - m), 0.1 * (m - y)),
+    ),
+    (
+        losses.expectile.with_params(tau=LEVELS),
+        REAL,
+        (3,),
+        lambda m, y: (abs(LEVELS - (m > y[:, None])) * (m - y[:, None]) ** 2).sum(1),
+    ),
     (losses.squared_log, AMOUNT, (), lambda m, y: (m - np.log1p(y)) ** 2 / 2),
     (losses.masked_squared_error, GAPPY, (3,), lambda m, y: np.nansum((m - y) ** 2, 1) / 2),
     (losses.poisson, AMOUNT, (), lambda m, y: special.kl_div(y, np.exp(m))),
     (losses.gamma, AMOUNT + 1, (), lambda m, y: m - np.log(y) + y * np.exp(-m) - 1),
     (losses.tweedie, AMOUNT, (), lambda m, y: 2 * (np.exp(m / 4) - y**0.5 * np.exp(-m / 4)) ** 2),
     (losses.logistic, BIT, (), lambda m, y: np.logaddexp(0, m) - y * m),
-    (losses.multilabel, np.c_[BIT, 1 - BIT], (2,), lambda m, y: (np.logaddexp(0, m) - y * m).sum(1)),
+    (
+        losses.multilabel,
+        np.c_[BIT, 1 - BIT],
+        (2,),
+        lambda m, y: (np.logaddexp(0, m) - y * m).sum(1),
+    ),
     (losses.focal, BIT, (), focal),
     (losses.hinge, BIT, (), lambda m, y: np.maximum(0, 1 - (2 * y - 1) * m)),
     (losses.softmax, CLASS, (3,), lambda m, y: -special.log_softmax(m, 1)[np.arange(N), y]),
@@ -64,9 +84,19 @@ CASES = [
     (losses.student_t, REAL, (2,), lambda m, y: -stats.t.logpdf(y, 4, m[:, 0], np.exp(m[:, 1]))),
     (losses.negative_binomial, AMOUNT**2, (2,), negative_binomial),
     (losses.aft, (LOWER, UPPER), (), censored(lambda s: stats.lognorm(1, scale=s))),
-    (losses.aft.with_params(noise="logistic", scale=0.5), (LOWER, UPPER), (), censored(lambda s: stats.fisk(2, scale=s))),
-    (losses.aft.with_params(noise="extreme"), (LOWER, UPPER), (), censored(lambda s: stats.weibull_min(1, scale=s))),
-]  # fmt: skip
+    (
+        losses.aft.with_params(noise="logistic", scale=0.5),
+        (LOWER, UPPER),
+        (),
+        censored(lambda s: stats.fisk(2, scale=s)),
+    ),
+    (
+        losses.aft.with_params(noise="extreme"),
+        (LOWER, UPPER),
+        (),
+        censored(lambda s: stats.weibull_min(1, scale=s)),
+    ),
+]
 
 
 def test_every_row_wise_loss_is_covered():
@@ -112,7 +142,7 @@ def test_censored_times_far_from_the_margin_have_finite_derivatives(noise):
     for margin in (-15.0, 15.0):
         g, h = losses.aft.with_params(noise=noise).derivatives(np.full(N, margin), (LOWER, UPPER))
         assert np.isfinite([g, h]).all()
-        assert np.all(g * margin >= 0)
+        assert np.all((g * margin > 0)[(LOWER > 0) & (np.inf > UPPER)])
 
 
 def test_missing_targets_have_exactly_zero_derivatives():
@@ -132,9 +162,20 @@ def test_class_probabilities_agree_with_the_loss():
 
 @pytest.mark.parametrize(
     ("name", "y"),
-    [("logistic", [1, 2]), ("hinge", [1, -1]), ("focal", [1, 0.5]), ("poisson", [1, -1]), ("gamma", [1, 0]), ("tweedie", [1, -1]),
-     ("squared_log", [1, -1]), ("softmax", [1, -1]), ("ordinal", [1, 0.5]), ("negative_binomial", [1, -1]), ("aft", ([1, 2], [1, 1]))],
-)  # fmt: skip
+    [
+        ("logistic", [1, 2]),
+        ("hinge", [1, -1]),
+        ("focal", [1, 0.5]),
+        ("poisson", [1, -1]),
+        ("gamma", [1, 0]),
+        ("tweedie", [1, -1]),
+        ("squared_log", [1, -1]),
+        ("softmax", [1, -1]),
+        ("ordinal", [1, 0.5]),
+        ("negative_binomial", [1, -1]),
+        ("aft", ([1, 2], [1, 1])),
+    ],
+)
 def test_labels_out_of_range_name_the_row(name, y):
     with pytest.raises(ValueError, match="range of labels in row 1"):
         getattr(losses, name).intercept(y)

@@ -14,9 +14,16 @@ X_new, y_new = reference.table(200, seed=1)
 
 def train(data, tau, reg_lambda, labels, weight, key):
     return jaxobj.fit(
-        losses.expectile.with_params(tau=tau), data, labels, rounds=5, max_depth=3,
-        reg_lambda=reg_lambda, sample_weight=weight, subsample=0.8, key=key,
-    )  # fmt: skip
+        losses.expectile.with_params(tau=tau),
+        data,
+        labels,
+        rounds=5,
+        max_depth=3,
+        reg_lambda=reg_lambda,
+        sample_weight=weight,
+        subsample=0.8,
+        key=key,
+    )
 
 
 @pytest.mark.parametrize("name", ["numba", "gpu"])
@@ -89,14 +96,19 @@ def test_grad_of_a_validation_loss_matches_finite_differences(rng, loss, options
 
         def score(p):
             model = jaxobj.fit(
-                jaxobj.objective(loss).with_params(power=p["power"]), binned, y, rounds=4, max_depth=2,
-                **{name: value for name, value in p.items() if name != "power"}, **options,
-            )  # fmt: skip
+                jaxobj.objective(loss).with_params(power=p["power"]),
+                binned,
+                y,
+                rounds=4,
+                max_depth=2,
+                **{name: value for name, value in p.items() if name != "power"},
+                **options,
+            )
             return jnp.mean((model.margin(X_new) - y_new) ** 2), model
 
         point = dict(
             power=1.1,
-            reg_lambda=0.5,
+            reg_lambda=0.5 if step == "newton" else 0.01,
             learning_rate=0.3,
             sample_weight=rng.uniform(0.5, 2, 400),
             offset=rng.normal(0, 0.1, 400),

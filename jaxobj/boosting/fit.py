@@ -15,7 +15,7 @@ from jaxobj.boosting.rounds import Problem, State, begin
 from jaxobj.boosting.validation import read_validation
 from jaxobj.data.binning import BinnedData, bin_values
 from jaxobj.data.features import match_features
-from jaxobj.kernels.sharding import with_rows_on
+from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.losses import as_objective
 from jaxobj.memory import require_memory
 from jaxobj.pytree import is_traced
@@ -30,6 +30,7 @@ from jaxobj.trees.predict import read_rows_to_predict
 MAX_ROUNDS = 10**7
 
 
+@any_mesh
 def fit(
     objective: Any,
     X: Any,

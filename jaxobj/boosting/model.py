@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxobj.arrays import constant, whole_number
 from jaxobj.boosting.step import STEPS, Auto
+from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives.objective import Objective
 from jaxobj.objectives.rows import Rows, read_offset
 from jaxobj.pytree import is_traced, pytree, static
@@ -122,6 +123,7 @@ class Model:
                 f"This is a batch of models, and `{action}` takes one. Index it, or use `vmap`."
             )
 
+    @any_mesh
     def _predict(self, function: Any, X: Any, offset: Any, rounds: Any) -> Any:
         self.require_single("predict")
         if not isinstance(rounds, jax.Array):

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj.control import only_if, with_tangent_of
+from jaxobj.objectives.curvature import slopes
 from jaxobj.objectives.objective import Objective
 from jaxobj.objectives.rows import Rows
 from jaxobj.objectives.search import backtrack, line_search, minimiser_shift
@@ -63,7 +64,7 @@ class Leaves:
 
         def slope(distance: Array) -> Array:
             margin = self.moved(downhill * distance)
-            g = self.sums(self.objective.row_gradients(margin, self.rows))
+            g = self.sums(self.rows.weighted(slopes(self.objective, margin, self.rows.y)))
             return downhill * g + rules.ridge[None] * distance + rules.reg_alpha
 
         return rules.limit(

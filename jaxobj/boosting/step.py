@@ -1,6 +1,7 @@
 """The two step rules: from the margins to the next tree."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -90,39 +91,44 @@ def _influence(rows: Rows, g: Array, h: Array) -> Array:
     return jnp.where((ratio > _DROWNED) & (ratio < jnp.inf), ratio, 1)
 
 
+def _grown_unit(unit: Array, objective: Objective, margin: Array, sample: Rows) -> Array:
+    """The unit follows a curvature that outgrows it, as a mean's does while its spread shrinks."""
+    mean = sample.mean(curvature.diagonal(objective.evaluate(margin, Rows(sample.y))[2])).ravel()
+    return jnp.where(mean > jnp.where(unit == 1, curvature.PLAIN_CURVATURES[1], unit), mean, unit)
+
+
 def _secant(
     objective: Objective, rows: Rows, margin: Array, sample: Any, h: Array
 ) -> tuple[Array, ...]:
-    """A safe curvature in the shape of `h`, its unit, and the window that `grad` smooths over."""
+    """The slopes, a safe curvature in the shape of `h`, its unit, and the window that `grad` smooths over."""
     typical = curvature.typical_distance(objective, margin[sample[1]], sample[0])
-    g = objective.row_gradients(margin, Rows(rows.y))
+    g = curvature.slopes(objective, margin, rows.y)
     safe = rows.weighted(
         curvature.secant_curvature(objective, margin, rows, g, typical, own_distance=False)
     )
     unit, window = rows.mean_of_weighted(safe).ravel(), curvature.KINK_WINDOW * typical.ravel()
-    return curvature.like_hessian(safe, h), jnp.where(unit > 0, unit, 1), window
+    return rows.weighted(g), curvature.like_hessian(safe, h), jnp.where(unit > 0, unit, 1), window
 
 
 def auto_step(at: Round, auto: Auto, sample: tuple[Rows, Array], monotone: Array | None) -> Step:
     """Newton's step while that is sound; otherwise a secant curvature and refitted leaves."""
-    _, g, true = at.objective.evaluate(at.start.margin, at.drawn_rows)
-    true = true if true.ndim == 3 else jnp.where(true < 0, 0, true)
-    objective, rows, margin, sample, h = lax.stop_gradient(
+    _, g, h = at.objective.evaluate(at.start.margin, at.drawn_rows)
+    true = g, h if h.ndim == 3 else jnp.where(h < 0, 0, h)
+    objective, rows, margin, sample, (g, h) = lax.stop_gradient(
         (at.objective, at.drawn_rows, at.start.margin, sample, true)
     )
     is_sound = auto.is_sound & curvature.newton_is_sound(objective, margin[sample[1]], sample[0])
-    h, unit, window = only_if(
+    unit = _grown_unit(auto.unit, objective, margin[sample[1]], sample[0])
+    g, h, unit, window = only_if(
         ~is_sound,
-        lambda: _secant(objective, rows, margin, sample, h),
-        (h, auto.unit, 0 * auto.unit),
+        functools.partial(_secant, objective, rows, margin, sample, h),
+        (g, h, unit, 0 * unit),
     )
-    fixed = lax.stop_gradient(g)
     rules, influence = dataclasses.replace(at.rules, unit=unit), auto.influence
     if h.ndim == 2:
-        is_unknown = jnp.isnan(influence[0])
-        influence = only_if(is_unknown, lambda: _influence(rows, fixed, h), influence)
+        influence = only_if(jnp.isnan(influence[0]), lambda: _influence(rows, g, h), influence)
         rules = dataclasses.replace(rules, influence=influence)
-    leaves = at.leaves(g, with_tangent_of(lambda x: x, h, true), rules)
+    leaves = at.leaves(*with_tangent_of(lambda x: x, (g, h), true), rules)
     weight, end, was_refitted = refit(leaves, ~is_sound, window, monotone)
     kind = jnp.where(is_sound, was_refitted, 2).astype(jnp.int8)
     return Step(

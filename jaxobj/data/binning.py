@@ -16,7 +16,7 @@ from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
 from jaxobj.kernels.base import Block, Codes, Kernel, Layout
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_on
 from jaxobj.pytree import is_traced, pytree, static
 from jaxobj.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 
@@ -57,6 +57,7 @@ class BinnedData:
     def __repr__(self) -> str:
         return f"BinnedData(shape={self.shape}, bins={self.thresholds.shape[-1]})"
 
+    @any_mesh
     def transform(self, X: Any) -> "BinnedData":
         """Other rows in the same bins. A category that was not seen here counts as missing."""
         values = match_features(X, self.schema)
@@ -196,6 +197,7 @@ def _numeric_thresholds(values: Any, weight: Any, schema: Schema, max_bins: int)
     return thresholds if is_traced(thresholds) else jax.device_get(thresholds)
 
 
+@any_mesh
 def bin_features(
     X: Any, *, max_bins: int = 256, categorical: Any = None, sample_weight: Any = None
 ) -> BinnedData:

@@ -1,5 +1,6 @@
 """pandas, Polars and PyArrow tables as a matrix of numbers."""
 
+import datetime
 import numbers
 import re
 from typing import Any
@@ -47,6 +48,18 @@ def _level(value: Any) -> Any:
     return str(value)
 
 
+def _is_quantity(value: Any) -> bool:
+    return isinstance(value, numbers.Number | np.bool_ | datetime.date)
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        return value.timestamp() * 1e6
+    return float(
+        np.datetime64(value, "us").astype(np.int64) if isinstance(value, datetime.date) else value
+    )
+
+
 def _quantities(column: Any) -> np.ndarray:
     """Numbers as they are, and times in microseconds."""
     if column.dtype in (nw.Datetime, nw.Date):
@@ -57,12 +70,12 @@ def _quantities(column: Any) -> np.ndarray:
         return np.full(len(column), np.nan, np.float32)
     elif _is_text(column):
         codes, values = _factorize(column)
-        if text := [value for value in values if not isinstance(value, numbers.Number | np.bool_)]:
+        if text := [value for value in values if not _is_quantity(value)]:
             raise TypeError(
                 f"Column {column.name!r} held numbers in training, but now holds {text[0]!r}. "
                 "Convert it to numbers."
             )
-        return np.array([*values, np.nan], np.float64)[codes]
+        return np.array([*map(_number, values), np.nan], np.float64)[codes]
     elif not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
         raise TypeError(
             f"Column {column.name!r} has type {column.dtype}. Convert it to numbers, text or dates."
@@ -76,7 +89,7 @@ def _quantities(column: Any) -> np.ndarray:
 def _find_levels(column: Any, values: list[Any], is_declared: bool) -> tuple[Any, ...] | None:
     """A text column's categories in order, or None if it holds only numbers."""
     if not is_declared and column.dtype in (nw.String, nw.Object):
-        if all(isinstance(value, numbers.Number | np.bool_) for value in values):
+        if all(map(_is_quantity, values)):
             return None
         quantities = [value for value in values if _QUANTITY.fullmatch(str(value))]
         if len(quantities) > len(values) / 2:

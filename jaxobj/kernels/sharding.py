@@ -1,10 +1,17 @@
 """Rows that are spread over devices."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxobj.pytree import is_traced
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class RowShards(NamedTuple):
@@ -26,18 +33,83 @@ class RowShards(NamedTuple):
         )
 
 
-def row_shards(array: Any) -> RowShards | None:
-    """How a concrete array's rows are spread, if they are."""
-    sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or not sharding.spec or sharding.spec[0] is None:
+# Under a trace only explicit mesh axes show in a type, so `any_mesh` notes them, by row count.
+_traced_shards: contextvars.ContextVar[Mapping[int, RowShards]] = contextvars.ContextVar("shards")
+
+
+def _sharding(array: Any) -> NamedSharding | None:
+    if not isinstance(array, jax.Array):
         return None
-    mesh: Any = sharding.mesh
-    automatic = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
-    return RowShards(automatic, sharding.spec[0])
+    sharding = jax.typeof(array).sharding if is_traced(array) else array.sharding
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def _automatic(mesh: Any) -> Any:
+    kinds = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
+    if isinstance(mesh, Mesh):
+        return Mesh(mesh.devices, mesh.axis_names, kinds)
+    return mesh.update_axis_types(dict(zip(mesh.axis_names, kinds, strict=True)))
+
+
+def row_shards(array: Any) -> RowShards | None:
+    """How an array's rows are spread, if they are."""
+    sharding = _sharding(array)
+    if sharding and sharding.spec and sharding.spec[0] is not None:
+        return RowShards(_automatic(sharding.mesh), sharding.spec[0])
+    return _traced_shards.get({}).get(len(array)) if is_traced(array) else None
 
 
 def with_rows_on(shards: RowShards | None, arrays: Any) -> Any:
     """`arrays`, with their rows spread as `shards` says."""
     if shards is None:
         return arrays
-    return jax.device_put(arrays, NamedSharding(shards.mesh, shards.spec(0)))
+    place = jax.lax.with_sharding_constraint if is_traced(arrays) else jax.device_put
+    return place(arrays, NamedSharding(shards.mesh, shards.spec(0)))
+
+
+def _retyped(array: Any, mesh: Any, traced_spec: Callable[[Any], PartitionSpec]) -> Any:
+    """The same array, on the same devices, but on `mesh`."""
+    if is_traced(array):
+        return jax.sharding.reshard(array, NamedSharding(mesh.abstract_mesh, traced_spec(array)))
+    if sharding := _sharding(array):
+        concrete: Any = sharding.mesh
+        own = Mesh(concrete.devices, mesh.axis_names, mesh.axis_types)
+        return jax.device_put(array, NamedSharding(own, sharding.spec))
+    return array
+
+
+def any_mesh(function: F) -> F:
+    """Let a public function take arrays on explicit mesh axes, as `jax.make_mesh` gives.
+
+    Inside, the axes are automatic, so that the compiler places what lies between the kernels.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if jax.device_count() == 1:
+            return function(*arguments, **keywords)
+        leaves = [leaf for leaf in jax.tree.leaves((arguments, keywords)) if _sharding(leaf)]
+        meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
+        mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+        if mesh is None:
+            return function(*arguments, **keywords)
+        spread = {len(x): shards for x in leaves if x.ndim and (shards := row_shards(x))}
+
+        def row_spec(array: Any) -> PartitionSpec:
+            axes = [axis for axis, size in enumerate(array.shape) if size in spread]
+            return spread[array.shape[axes[0]]].spec(axes[0]) if axes else PartitionSpec()
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(_traced_shards.reset, _traced_shards.set(spread))
+            if is_traced(jax.device_put(0)):
+                stack.enter_context(jax.sharding.use_abstract_mesh(_automatic(mesh)))
+            elif not meshes[0].empty:
+                stack.enter_context(jax.set_mesh(_automatic(jax.sharding.get_mesh())))
+            arguments, keywords = jax.tree.map(
+                lambda x: _retyped(x, _automatic(mesh), lambda _: PartitionSpec()),
+                (arguments, keywords),
+            )
+            result = function(*arguments, **keywords)
+        return jax.tree.map(lambda x: _retyped(x, mesh, row_spec), result)
+
+    return cast(F, call)

@@ -5,6 +5,7 @@ Margins, gradients and results here have the loss's own shape, `[rows]` or `[row
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _HELPED_SHARE, _FLAT_SHARE = 0.6, 0.01
 _FLAT_ENOUGH = 0.05  # of a row's slope: how near a minimum at infinity counts as reached
+PLAIN_CURVATURES = 0.05, 20  # between these, a loss keeps its own unit
 KINK_WINDOW = 0.05  # of the typical distance: what `grad` averages a kink over
 
 
@@ -50,8 +52,11 @@ def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
     each taking half of its own Newton step, must end no worse off.
     """
     losses, g, h = objective.evaluate(margin, Rows(rows.y))
-    h, eps = diagonal(h), np.finfo(margin.dtype).eps
+    full, h, eps = h, diagonal(h), np.finfo(margin.dtype).eps
     is_concave = h < -1000 * eps * (rows.mean(abs(h))[None] + eps * abs(g))
+    if full.ndim == 3:  # or along a mixture of two outputs
+        floor = abs(h) + 1000 * eps * rows.mean(abs(h))[None]
+        is_concave |= (full**2 > 1.01 * floor[:, None] * floor[:, :, None]).any(2)
     is_flat = (h <= 0) & (abs(g) > 1000 * eps * rows.mean(abs(g))[None])
     step = jnp.where(h > 0, -g / h, 0) / 2
     tolerance = 16 * eps * (abs(losses) + rows.mean(abs(losses)))
@@ -63,14 +68,34 @@ def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
     return (concave == 0) & (flat <= _FLAT_SHARE) & (helped >= _HELPED_SHARE)
 
 
+def _slope(objective: Objective, margin: Array, y: Any) -> Array:
+    """One row's gradient, for a search. It is NaN wherever the loss is.
+
+    Where a bounded loss has all but levelled off, and would be lower with the margin at the
+    label, the slope of the chord to there stands in. That never happens to a convex loss.
+    """
+    loss, g = jax.value_and_grad(objective)(margin, y)
+    if margin.ndim == 0 and getattr(y, "shape", None) == ():
+        drop = loss - objective(y.astype(margin.dtype), y)
+        chord = drop / (margin - y)
+        is_stranded = (drop > 1e-3 * abs(loss)) & (abs(g) < _FLAT_ENOUGH * abs(chord))
+        g = jnp.where(is_stranded & (drop < jnp.inf), chord, g)
+    return jnp.where(jnp.isnan(loss), jnp.nan, g)
+
+
+def slopes(objective: Objective, margin: Array, y: Any) -> Array:
+    """Each row's unweighted slope."""
+    return jax.vmap(functools.partial(_slope, objective))(margin, y)
+
+
 def _slopes_after(objective: Objective, margin: Array, y: Any, shift: Array) -> Array:
     """Each output's slope after it, and it alone, has moved by `shift`."""
+    if margin.ndim == 1:
+        return slopes(objective, margin + shift, y)
 
     def row(margin: Array, y: Any, shift: Array) -> Array:
-        if margin.ndim == 0:
-            return jax.grad(objective)(margin + shift, y)
         moved = margin[None] + jnp.diag(shift)
-        return jnp.diagonal(jax.vmap(jax.grad(objective), (0, None))(moved, y))
+        return jnp.diagonal(jax.vmap(lambda at: _slope(objective, at, y))(moved))
 
     return jax.vmap(row)(margin, y, jnp.broadcast_to(shift, margin.shape))
 
@@ -95,7 +120,8 @@ def newton_unit(objective: Objective, margin: Array, rows: Rows) -> Array:
     peak = curvatures.max(0)
     has_peak = peak > 2 * jnp.maximum(curvatures[0], curvatures[-1])
     typical = rows.mean(jnp.where(has_peak, peak, curvatures[len(curvatures) // 2]))
-    is_odd = ((typical > 0) & (typical < 0.05)) | ((typical > 20) & (typical < jnp.inf))
+    low, high = PLAIN_CURVATURES
+    is_odd = ((typical > 0) & (typical < low)) | ((typical > high) & (typical < jnp.inf))
     return jnp.where(is_odd, 10 ** jnp.floor(jnp.log10(typical / 0.15)), 1)
 
 
@@ -118,7 +144,7 @@ def typical_distance(objective: Objective, margin: Array, rows: Rows) -> Array:
 
     The mean is taken of square roots, so that neither outliers nor exact fits decide it.
     """
-    g = objective.row_gradients(margin, Rows(rows.y))
+    g = slopes(objective, margin, rows.y)
     distance = _distances(objective, margin, rows.y, g, jnp.ones((), g.dtype), octaves=64, polish=4)
     counts = ((distance > 0) & (distance < 2.0**62)).astype(g.dtype)
     typical = (rows.mean(counts * jnp.sqrt(distance)) / rows.mean(counts)) ** 2
@@ -156,7 +182,7 @@ def safe_curvature(
 
     def secant() -> tuple[Array, Array]:
         typical = typical_distance(objective, margin[index], sample)
-        plain = objective.row_gradients(margin, Rows(rows.y))
+        plain = slopes(objective, margin, rows.y)
         curvature = rows.weighted(
             secant_curvature(objective, margin, rows, plain, typical, own_distance=True)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -37,42 +38,42 @@ def _best_start(objective: Objective, sample: Rows, start: Array) -> Array:
     return candidates[jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))]
 
 
+def _search_step(loss: Callable[[Array], Array], value: Array, g: Array, ceiling: Array) -> Array:
+    """Move every output to where its slope turns, as far as that keeps the loss under `ceiling`."""
+    downhill = -jnp.sign(g)
+
+    def slope(distance: Array) -> Array:
+        reached, g = jax.value_and_grad(loss)(value + downhill * distance)
+        return jnp.where(jnp.isnan(reached), jnp.nan, downhill * g)
+
+    def is_uphill(step: Array) -> Array:
+        reached = loss(value + step[0])
+        return ~((reached <= ceiling) & jnp.isfinite(reached))[None]
+
+    distance = line_search(slope, jnp.ones_like(g), octaves=100, polish=10)
+    return backtrack(is_uphill, (downhill * distance)[None])[0]
+
+
 def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> Array:
     """Newton's method for as long as it keeps its promises, and a line search when it does not."""
 
     def loss(flat: Array, rows: Rows = rows) -> Array:
         return _mean_loss(objective, rows, flat.reshape(start.shape))
 
-    def gradient(flat: Array) -> Array:
-        margin = rows.at_constant(flat.reshape(start.shape))
-        return rows.mean_of_weighted(objective.row_gradients(margin, rows)).ravel()
-
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, stalls, value = state
-        losses, g = (
-            objective.row_losses(rows.at_constant(value.reshape(start.shape)), rows),
-            gradient(value),
-        )
-        before = rows.mean_of_weighted(losses)
-        noise = 8 * np.finfo(value.dtype).eps * rows.mean_of_weighted(abs(losses))
+        losses, g, _ = objective.evaluate(rows.at_constant(value.reshape(start.shape)), rows)
+        before, size, g = map(rows.mean_of_weighted, (losses, abs(losses), g.reshape(len(g), -1)))
+        noise = 8 * np.finfo(value.dtype).eps * size
         step = -solve_symmetric(jax.hessian(loss)(value, sample), g)
         promised, after = -(g * step).sum() / 2, loss(value + step)
         is_kept = (promised > 0) & (abs(before - after - promised) <= promised / 2 + noise)
 
         def search() -> tuple[Array, Array]:
-            downhill = -jnp.sign(g)
-            distance = line_search(
-                lambda t: downhill * gradient(value + downhill * t),
-                jnp.ones_like(g),
-                octaves=100,
-                polish=10,
-            )
-            step = backtrack(
-                lambda s: ~(loss(value + s[0]) <= before + noise)[None], (downhill * distance)[None]
-            )[0]
+            step = _search_step(loss, value, g, before + noise)
             return step, loss(value + step)
 
-        step, after = only_if(~is_kept, search, (step, after))
+        step, after = only_if(~(is_kept & jnp.isfinite(after)), search, (step, after))
         return count + 1, jnp.where(before - after > noise, 0, stalls + 1), value + step
 
     def is_unfinished(state: tuple[Any, ...]) -> Array:

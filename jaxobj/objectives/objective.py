@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj.arrays import along_rows, float_type, floats, require_rows, whole_number
+from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives import curvature, parameters
 from jaxobj.objectives.intercept import find_intercept
 from jaxobj.objectives.pickling import by_name, name_through_owner
@@ -113,6 +114,7 @@ class Objective:
         """The weighted mean of the loss over rows."""
         return self._run(_loss, margin, y, sample_weight, offset)
 
+    @any_mesh
     def intercept(self, y: Any, *, sample_weight: Any = None, offset: Any = None) -> Array:
         """The constant margin that minimises `loss`."""
         rows, shape = self.read(y, sample_weight, offset)
@@ -120,6 +122,7 @@ class Objective:
         raise_if_known(status)
         return value
 
+    @any_mesh
     def check(
         self, y: Any, *, margin: Any = None, sample_weight: Any = None, offset: Any = None
     ) -> Report:
@@ -212,6 +215,7 @@ class Objective:
         h = jax.vmap(jax.hessian(self) if is_whole else diagonal_entries)(margin, rows.y)
         return rows.weighted(losses), rows.weighted(g), rows.weighted(h)
 
+    @any_mesh
     def _run(self, stage: Any, margin: Any, y: Any, sample_weight: Any, offset: Any) -> Any:
         margin = floats(margin, "margin")
         rows, _ = self.read(y, sample_weight, offset, margin.shape[1:])

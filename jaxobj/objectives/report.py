@@ -56,9 +56,9 @@ def _non_finite(losses: Array, g: Array, h: Array) -> list[str]:
     causes = {
         "The loss": "Check the labels' range and any log, root or division; if the loss is "
         "undefined at this margin, set `start=`.",
-        "The gradient": "The loss is finite, so the likely cause is a `where` whose unused branch "
+        "The gradient": "The loss is finite, so the usual cause is a `where` whose unused branch "
         "is NaN or infinite: guard that branch's input too. A root or norm of 0 does the same.",
-        "The Hessian": "The likely cause is a power between 1 and 2, or a root, of exactly 0. Add "
+        "The Hessian": "The usual cause is a power between 1 and 2, or a root, of exactly 0. Add "
         "a small constant inside it.",
     }
     for (what, cause), values in zip(causes.items(), (losses, g, h), strict=True):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxobj.arrays import along_rows, count_rows, floats, numbers, require_rows, row_weights
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.kernels.sharding import RowShards
+from jaxobj.kernels.sharding import RowShards, with_rows_on
 from jaxobj.pytree import pytree, static
 
 SAMPLE_SIZE = 1024
@@ -35,7 +35,8 @@ class Rows:
         return margin + (along_rows(self.offset, margin) if self.offset.ndim == 1 else self.offset)
 
     def at_constant(self, value: Array) -> Array:
-        return self.shifted(jnp.broadcast_to(value, (len(self), *value.shape)))
+        margin = jnp.broadcast_to(value, (len(self), *value.shape))
+        return self.shifted(with_rows_on(self.shards, margin))
 
     def weighted(self, values: Array) -> Array:
         """`values` times the weights. Weight 0 gives 0, whatever the value."""

@@ -91,13 +91,17 @@ class Search:
         gain = jnp.where(gain < jnp.inf, gain, jnp.inf)
         return jnp.where(is_allowed, gain, -jnp.inf), weights[0], weights[1]
 
+    def _required_order(self, feature: Any, threshold: Array) -> Array | None:
+        """Missing values have no order, so they may be parted from the rest either way."""
+        return None if self.monotone is None else self.monotone[feature] * (threshold > -jnp.inf)
+
     def gains(self, candidates: Candidates) -> tuple[Array, Array]:
         """Each candidate's gain, and whether missing values go left for it. Ties go right."""
         (below, above, missing), threshold = candidates
         parent = leaf_weight(
             self.channels.unpack(above[:, 0, 0] + missing[:, 0, 0]), self.rules, self.bounds
         )
-        sign = None if self.monotone is None else self.monotone[:, None]
+        sign = self._required_order(jnp.s_[:, None], threshold)
         if self.has_missing:
             gain = self._evaluate(below, above + missing, parent, sign)[0]
             if_left = self._evaluate(below + missing, above, parent, sign)[0]
@@ -126,7 +130,7 @@ class Search:
         lefts, rights = below + missing * goes_left, above + missing * ~goes_left
         whole = self.channels.unpack(total[:, 0])
         parent = leaf_weight(whole, self.rules, self.bounds)
-        sign = None if self.monotone is None else self.monotone[pick.feature][None]
+        sign = self._required_order(pick.feature, pick.threshold[None])
         gains = self._evaluate(lefts, rights, parent, sign)[0]
         missing_left = (gains[1] > gains[0]) & self.has_rows(missing[:, 0])
         gain = jnp.where(

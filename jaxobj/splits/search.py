@@ -15,7 +15,7 @@ from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Histograms, Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.kernels.sharding import row_shards, with_rows_on
+from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
 from jaxobj.memory import require_memory
 from jaxobj.pytree import pytree
 from jaxobj.splits.candidates import (
@@ -219,6 +219,7 @@ def _run(
     return dataclasses.replace(result, threshold=schema.to_user_units(result.threshold, feature))
 
 
+@any_mesh
 def split_gains(
     X: Any,
     gradient: Any,
@@ -243,6 +244,7 @@ def split_gains(
     return _run(X, gradient, hessian, max_bins, node, num_nodes, rules, wants_all=True)
 
 
+@any_mesh
 def best_split(
     X: Any,
     gradient: Any,

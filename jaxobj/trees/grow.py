@@ -13,7 +13,7 @@ from jaxobj.control import with_tangent_of
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.kernels.sharding import RowShards, with_rows_on
+from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.memory import require_memory
 from jaxobj.splits.newton import Regularizers, leaf_weight
 from jaxobj.splits.scan import Search
@@ -100,6 +100,7 @@ def _grow_tree(
     return dataclasses.replace(tree, value=value, status=status)
 
 
+@any_mesh
 def grow_tree(
     X: Any,
     gradient: Any,

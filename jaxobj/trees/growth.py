@@ -93,7 +93,9 @@ def _split_level(
     left, bounds = _put(growth.left, children, first), growth.bounds
     if search.monotone is not None:
         sign = search.monotone[own.feature]
-        below = child_bounds(_take(bounds, first, width), sign, own.weight[:, 0], own.weight[:, 1])
+        below = child_bounds(
+            _take(bounds, first, width), sign, own.threshold, own.weight[:, 0], own.weight[:, 1]
+        )
         at = jnp.where(splits, children, len(left))[:, None] + jnp.arange(2)[None]
         bounds = jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), bounds, below)
 

@@ -43,9 +43,13 @@ def unbounded(like: Array) -> Bounds:
     return Bounds(jnp.full_like(like, -jnp.inf), jnp.full_like(like, jnp.inf))
 
 
-def child_bounds(bounds: Bounds, sign: Array, left: Array, right: Array) -> Bounds:
+def child_bounds(
+    bounds: Bounds, sign: Array, threshold: Array, left: Array, right: Array
+) -> Bounds:
     """`[nodes, 2, outputs]` bounds: the children's mean weight separates them from then on."""
-    middle, sign = ((left + right) / 2)[:, None], sign[:, None, None] * np.int8([[[1], [-1]]])
+    as_found = abs(sign)[:, None] * jnp.sign(right - left)
+    sign = jnp.where(threshold[:, None] == -jnp.inf, as_found, sign[:, None])
+    middle, sign = ((left + right) / 2)[:, None], sign[:, None] * np.int8([[[1], [-1]]])
     return Bounds(
         jnp.where(sign < 0, middle, bounds.lower[:, None]),
         jnp.where(sign > 0, middle, bounds.upper[:, None]),
@@ -58,7 +62,7 @@ def constrain(tree: Tree, weight: Array, monotone: Array) -> Array:
 
     def down(_: Any, bounds: Bounds) -> Bounds:
         left, right = (jnp.clip(weight[tree.left + side], *bounds) for side in range(2))
-        below = child_bounds(bounds, monotone[tree.feature], left, right)
+        below = child_bounds(bounds, monotone[tree.feature], tree.threshold, left, right)
         return jax.tree.map(lambda old, new: old.at[children].set(new, mode="drop"), bounds, below)
 
     return jnp.clip(weight, *lax.fori_loop(0, tree.depth, down, unbounded(weight)))

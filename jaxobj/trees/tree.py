@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
+from jaxobj.kernels.sharding import any_mesh
 from jaxobj.pytree import is_traced, pytree, static
 from jaxobj.status import Status
 from jaxobj.trees.predict import predict_rows
@@ -52,6 +53,7 @@ class Tree:
             index = range(len(self.left))[index]  # JAX would clamp it
         return jax.tree.map(lambda x: x[index], self)
 
+    @any_mesh
     def predict(self, X: Any) -> Array:
         """The value of each row's leaf."""
         return predict_rows(_leaf_values, self.anonymous(), X, None, self)

@@ -1,0 +1,84 @@
+"""Sharded rows, on four CPU devices and in two processes, and the program that a GPU runs."""
+
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from numpy.testing import assert_allclose
+
+import jaxobj
+from jaxobj.kernels import xla
+
+HERE = Path(__file__).parent
+X, y = reference.table(1200)
+
+
+def test_four_devices():
+    """The number of devices is fixed when JAX starts, so these checks need their own process."""
+    arguments = ["-q", "-x", "-p", "no:cacheprovider", str(HERE / "on_four_devices.py")]
+    code = f"import pytest; raise SystemExit(pytest.main({arguments}))"
+    assert "passed" in reference.run_script(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+
+
+def test_two_processes_agree_with_one_and_a_survivor_gets_an_error():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, str(HERE / "in_two_processes.py"), f"127.0.0.1:{port}"]
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    survivor, victim = (subprocess.Popen([*command, str(rank)], **pipes) for rank in range(2))
+    try:
+        printed, errors = survivor.communicate(timeout=180)
+    finally:
+        for process in (survivor, victim):
+            process.kill()
+            process.communicate()
+    assert printed.splitlines()[-2:] == ["same model", "error"], errors
+
+
+STAGES = {
+    "derivatives": lambda X, y: jaxobj.losses.huber.derivatives(0 * y, y),
+    "safe_derivatives": lambda X, y: jaxobj.losses.huber.safe_derivatives(0 * y, y),
+    "intercept": lambda X, y: jaxobj.losses.normal.intercept(y),
+    "textbook": lambda X, y: jaxobj.compute_split_gain(y, y**2, -y, y**2),
+    "split_gains": lambda X, y: jaxobj.split_gains(X, y, y**2).gain,
+    "best_split": lambda X, y: jaxobj.best_split(X, y, y**2, max_bins=64).gain,
+    "grow_tree": lambda X, y: jaxobj.grow_tree(X, y, y**2, max_depth=2, categorical=[1]).predict(X),
+    "fit": lambda X, y: jaxobj.fit("absolute", X, y, max_depth=2, validation=(X, y)).predict(X),
+}
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_stage_lowers_for_cuda_without_the_host(stage):
+    program = jax.export.export(jax.jit(STAGES[stage]), platforms=["cuda"])(X, y).mlir_module()
+    assert "stablehlo" in program
+    assert "callback" not in program
+    assert "jaxobj_loop" not in program
+
+
+def test_the_gpu_program_in_small_chunks_gives_the_cpu_model(monkeypatch):
+    monkeypatch.setattr(xla, "_GPU_CHUNK", 2500)
+    options = dict(rounds=3, max_depth=3, categorical=[4], sample_weight=np.arange(1200) % 3)
+    with jaxobj.use_kernel("gpu"):
+        margin = jaxobj.fit("squared_error", X, y, **options).margin(X)
+    assert_allclose(margin, jaxobj.fit("squared_error", X, y, **options).margin(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "absolute"])
+def test_arrays_on_the_device_stay_there(loss):
+    features, labels = jnp.asarray(X), jnp.asarray(y)
+    with jax.transfer_guard("disallow"):
+        binned = jaxobj.bin_features(features)
+        g, h = getattr(jaxobj.losses, loss).safe_derivatives(labels, labels)
+        jaxobj.best_split(binned, g, h)
+        model = jaxobj.fit(
+            loss, binned, labels, rounds=3, max_depth=3, validation=(features, labels)
+        )
+        predicted = model.predict(features)
+    assert_allclose(model.objective.loss(predicted, y), model.history.validation[-1], rtol=1e-5)
