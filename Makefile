@@ -1,5 +1,6 @@
 # Each target sets up its own environment. Choose the interpreter with `make test PYTHON=python3.13`.
 PYTHON ?= python3
+WORKERS ?= auto
 VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
@@ -13,7 +14,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n auto --dist loadfile $(TESTS)
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(TESTS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SUITES)

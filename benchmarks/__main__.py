@@ -8,9 +8,8 @@ from benchmarks.harness import CORES
 
 SUITES = ("core", "boosting", "losses", "interop", "coupled", "sweep")
 
-print(
-    f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {CORES} cores"
-)
+machine = f"{jax.devices()[0].device_kind}, {CORES} cores"
+print(f"JAX {jax.__version__}, Python {platform.python_version()}, {machine}")
 for name in sys.argv[1:] or SUITES:
     # `boosting.rounds` runs one table of a suite.
     suite, _, function = name.partition(".")

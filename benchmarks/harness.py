@@ -11,7 +11,7 @@ import jax
 
 import jaxobj
 
-CORES = os.cpu_count()
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 class Timing(NamedTuple):

@@ -54,8 +54,7 @@ def loss(objective: Any, y: Any, *, margins: Any = None, output: int = 0, axes: 
     margins = np.ravel(floats(margins, "margins"))
     points = np.tile(centre.astype(margins.dtype), (len(margins), 1))
     points[:, output] = margins
-    rows = jax.tree.map(lambda x: np.repeat(x, len(margins), axis=0), rows)
-    values, g, h = _evaluate(objective, points.reshape(-1, *shape), rows)
+    values, g, h = _along(objective, points.reshape(-1, *shape), rows)
     curves = [values, *(np.reshape(x, points.shape)[:, output] for x in (g, diagonal(h)))]
 
     axes = _new_axes(3, (10.0, 3.2)) if axes is None else axes
@@ -69,17 +68,20 @@ def loss(objective: Any, y: Any, *, margins: Any = None, output: int = 0, axes: 
 
 
 @jax.jit
-def _evaluate(objective: Objective, margin: Any, rows: Rows) -> Any:
-    return objective.evaluate(margin, rows)
+def _along(objective: Objective, margins: Any, row: Rows) -> Any:
+    """One row's loss and derivatives at each of `margins`, finite or not."""
+    rows = jax.tree.map(lambda x: x.repeat(len(margins), axis=0), row)
+    return objective.evaluate(margins, rows)
 
 
 def _centre(objective: Objective, rows: Rows) -> np.ndarray:
     """The row's best margin; or the start, where the loss only levels off or falls for ever."""
     best = np.asarray(objective.intercept(rows.y))
     start = np.asarray(objective.start_value(best.shape))
-    probes = best + np.diag(np.copysign(4 + abs(best) / 100, best - start).ravel())
-    beyond = [objective.loss(probe.reshape(1, *best.shape), rows.y) for probe in probes]
-    rises = np.array(beyond) > objective.loss(best[None], rows.y) + 1e-6
+    beyond = np.diag(np.copysign(4 + abs(best) / 100, best - start).ravel())
+    probes = best.ravel() + np.vstack([0 * best.ravel(), beyond])
+    losses = _along(objective, probes.reshape(-1, *best.shape), rows)[0]
+    rises = losses[1:] > losses[0] + 1e-6
     return np.where(rises, best.ravel(), start.ravel())
 
 

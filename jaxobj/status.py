@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxobj.control import only_if
 from jaxobj.pytree import is_traced, pytree
 
 T = TypeVar("T")
@@ -79,8 +80,9 @@ class Status:
 
     def check(self) -> None:
         """Raise the error that the same call would have raised outside a trace."""
-        codes = np.ravel(jax.device_get(self.code))
-        for member in np.flatnonzero(codes):
+        with jax.transfer_guard_device_to_host("allow"):  # as `device_get` does, but sooner
+            codes = np.asarray(self.code).ravel()
+        for member in codes.nonzero()[0]:
             fault = _FAULTS[codes[member]]
             message = fault.value.format(np.ravel(jax.device_get(self.where))[member])
             if np.ndim(self.code):
@@ -116,6 +118,18 @@ def flag_rows(fault: Fault, bad: Array) -> Status:
     return flag(fault, first < rows, first)
 
 
+def finite_rows(tree: Any) -> Array:
+    flags = [jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in jax.tree.leaves(tree)]
+    return functools.reduce(jnp.logical_and, flags)
+
+
+def flag_non_finite(fault: Fault, *arrays: Array) -> Status:
+    """`fault` at the first row that is not finite. A plain sum usually shows that none is."""
+    arrays = jax.lax.stop_gradient(arrays)
+    is_suspect = ~jnp.isfinite(sum(array.sum() for array in arrays))
+    return only_if(is_suspect, lambda: flag_rows(fault, ~finite_rows(arrays)), fine())
+
+
 def first_fault(*statuses: Status) -> Status:
     def earlier(a: Status, b: Status) -> Status:
         return jax.tree.map(functools.partial(jnp.where, a.ok), b, a)
@@ -127,6 +141,12 @@ def raise_if_known(status: Status) -> None:
     """Raise in an eager call. Under a trace the status travels on with the result."""
     if not is_traced(status):
         status.check()
+
+
+def settle(result: T, status: Status) -> T:
+    """For a result that has no room for a status: raise in an eager call, and else poison it."""
+    raise_if_known(status)
+    return status.poison(result) if is_traced(status) else result
 
 
 def weight_status(weight: Array | None) -> Status:

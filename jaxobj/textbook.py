@@ -11,7 +11,7 @@ from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.losses import as_objective
 from jaxobj.splits.newton import Regularizers, Sums, leaf_weight, split_gain
 from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
-from jaxobj.status import Status, first_fault, raise_if_known
+from jaxobj.status import Status, first_fault, settle
 
 
 def compute_gradients(
@@ -41,7 +41,7 @@ def _sums(g: Array, h: Array) -> Sums:
 @jax.jit
 def _leaf_weight(g: Array, h: Array, rules: Regularizers) -> tuple[Array, Status]:
     status = first_fault(rules.status(h.ndim == 3), stats_status(g, h))
-    return status.poison(leaf_weight(_sums(g, h), rules).reshape(g.shape[1:])), status
+    return leaf_weight(_sums(g, h), rules).reshape(g.shape[1:]), status
 
 
 @jax.jit
@@ -50,7 +50,7 @@ def _split_gain(left: Any, right: Any, rules: Regularizers) -> tuple[Array, Stat
     sides = _sums(*left), _sums(*right)
     parent = leaf_weight(jax.tree.map(jnp.add, *sides), rules)
     gain = split_gain(*sides, parent, rules)[0] if len(left[0]) and len(right[0]) else -rules.gamma
-    return status.poison(gain), status
+    return gain, status
 
 
 def compute_leaf_weight(
@@ -63,9 +63,7 @@ def compute_leaf_weight(
 ) -> Array:
     """`−G / (H + λ)` for the sums G and H over the rows; 0 unless `H + λ` is positive."""
     rules = Regularizers.of(reg_lambda, 0.0, reg_alpha, max_delta_step, 0.0)
-    weight, status = _leaf_weight(*read_stats(gradient, hessian), rules)
-    raise_if_known(status)
-    return weight
+    return settle(*_leaf_weight(*read_stats(gradient, hessian), rules))
 
 
 def compute_split_gain(
@@ -92,6 +90,4 @@ def compute_split_gain(
             f"`gradient_right` and `hessian_right` has {shapes[1]}."
         )
     rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, 0.0)
-    gain, status = _split_gain(left, right, rules)
-    raise_if_known(status)
-    return gain
+    return settle(*_split_gain(left, right, rules))

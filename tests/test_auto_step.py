@@ -56,8 +56,10 @@ def pinball(margin, y):
         (lambda m, y: jnp.sqrt(1 + (m - y) ** 2), dict(objective="l1")),
         (lambda m, y: abs(m - y) / (abs(m) + abs(y)), dict(objective="mape")),
         (lambda m, y: jnp.log1p(((m - y) / 200) ** 2), dict(objective="l1")),
+        (lambda m, y: jnp.sqrt((m - y) ** 2), dict(objective="l1")),
+        (lambda m, y: jnp.minimum(abs(m - y), 600), dict(objective="l1")),
     ],
-    ids=["absolute", "pinball", "relative", "pseudo-Huber", "SMAPE", "Cauchy"],
+    ids=["absolute", "pinball", "relative", "pseudo-Huber", "SMAPE", "Cauchy", "cusp", "capped"],
 )
 def test_plain_functions_train_as_well_as_a_built_in_and_never_go_uphill(loss, params):
     model = fit(loss)

@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 import xgboost
 from sklearn.base import clone
-
-from jaxobj import interop, losses
-from tests.test_interop_hosts import (
+from test_interop_hosts import (
     ADAPTERS,
     PARAMS,
     ROWS,
@@ -23,6 +21,8 @@ from tests.test_interop_hosts import (
     train,
     weighted_by_a_column,
 )
+
+from jaxobj import interop, losses
 
 TWO_COLUMNS = {"amount": Y, "exposure": WEIGHT}
 FOLDS = [(np.arange(ROWS)[k::2], np.arange(ROWS)[1 - k :: 2]) for k in (0, 1)]

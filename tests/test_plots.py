@@ -65,7 +65,7 @@ def test_a_tree_shows_its_conditions_and_leaves(model):
     texts = [" ".join(text.get_text().split()) for text in plots.tree(tree).texts]
     assert f"{tree.condition(0)} gain {tree.gain[0]:.3g}" in texts
     assert texts.count("yes") == texts.count("no") == np.sum(~tree.is_leaf)
-    assert f"{tree.value[tree.left.max()]:.4g}" in texts
+    assert f"{tree.value[tree.left[~tree.is_leaf].max()]:.4g}" in texts
     assert [text.get_text() for text in plots.tree(tree, max_depth=1).texts].count("…") == 2
 
 

@@ -12,7 +12,7 @@ from jaxobj.boosting.refit import Position
 from jaxobj.boosting.step import Auto, Round, Step, auto_step, first_look, newton_step
 from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
-from jaxobj.objectives.curvature import has_no_slope
+from jaxobj.objectives.curvature import has_no_slope, without_cusps
 from jaxobj.objectives.intercept import find_intercept
 from jaxobj.objectives.objective import Objective, derivative_status
 from jaxobj.objectives.rows import Rows
@@ -76,11 +76,13 @@ def _margin_from(init: Model | None, intercept: Array, values: Any, rows: Rows) 
 
 
 def _start_status(
-    objective: Objective, margin: Array, rows: Rows, sample: tuple[Rows, Array]
+    objective: Objective, margin: Array, rows: Rows, sample: tuple[Rows, Array], is_auto: bool
 ) -> Status:
     losses, g, h = objective.evaluate(margin, rows)
     if objective.couples_rows:
         return derivative_status(losses, g, h)
+    if is_auto:
+        losses, g, h = without_cusps(losses, g, h)
     is_flat = has_no_slope(objective, margin[sample[1]], sample[0], g)
     return first_fault(derivative_status(losses, g, h), flag(Fault.NO_GRADIENT, is_flat))
 
@@ -99,7 +101,7 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
         intercept = find_intercept(objective, rows, intercept)
     margin = _margin_from(init, intercept, values, rows)
     frozen = lax.stop_gradient((objective, margin, rows, sample))
-    statuses = [problem.option_status(), row_status, _start_status(*frozen)]
+    statuses = [problem.option_status(), row_status, _start_status(*frozen, problem.is_auto)]
     auto = None
     if problem.is_auto and not objective.couples_rows:
         auto = (

@@ -93,14 +93,15 @@ def _influence(rows: Rows, g: Array, h: Array) -> Array:
 
 def _grown_unit(unit: Array, objective: Objective, margin: Array, sample: Rows) -> Array:
     """The unit follows a curvature that outgrows it, as a mean's does while its spread shrinks."""
-    mean = sample.mean(curvature.diagonal(objective.evaluate(margin, Rows(sample.y))[2])).ravel()
+    _, _, h = curvature.without_cusps(*objective.evaluate(margin, Rows(sample.y)))
+    mean = sample.mean(curvature.diagonal(h)).ravel()
     return jnp.where(mean > jnp.where(unit == 1, curvature.PLAIN_CURVATURES[1], unit), mean, unit)
 
 
 def _secant(
     objective: Objective, rows: Rows, margin: Array, sample: Any, h: Array
 ) -> tuple[Array, ...]:
-    """The slopes, a safe curvature in the shape of `h`, its unit, and the window that `grad` smooths over."""
+    """The slopes, a safe curvature shaped like `h`, its unit, and `grad`'s window for kinks."""
     typical = curvature.typical_distance(objective, margin[sample[1]], sample[0])
     g = curvature.slopes(objective, margin, rows.y)
     safe = rows.weighted(
@@ -113,6 +114,7 @@ def _secant(
 def auto_step(at: Round, auto: Auto, sample: tuple[Rows, Array], monotone: Array | None) -> Step:
     """Newton's step while that is sound; otherwise a secant curvature and refitted leaves."""
     _, g, h = at.objective.evaluate(at.start.margin, at.drawn_rows)
+    _, g, h = curvature.without_cusps(at.start.losses, g, h)
     true = g, h if h.ndim == 3 else jnp.where(h < 0, 0, h)
     objective, rows, margin, sample, (g, h) = lax.stop_gradient(
         (at.objective, at.drawn_rows, at.start.margin, sample, true)

@@ -161,7 +161,7 @@ def _read_model(file: Any) -> Model:
     _require(header["format"] == "jaxobj", "its header is foreign")
     if header["version"] != FORMAT_VERSION:
         raise _Unusable(
-            f"has format {header['version']}, and this release reads {FORMAT_VERSION}. Upgrade jaxobj."
+            f"has format {header['version']}, newer than {FORMAT_VERSION}. Upgrade jaxobj."
         )
     arrays = {name: _in_working_precision(array) for name, array in arrays.items()}
 

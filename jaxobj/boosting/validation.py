@@ -55,7 +55,7 @@ def _values(X: Any, data: BinnedData) -> tuple[Array, Any]:
         return data.schema.to_working(values), row_shards(values)
     if X.schema != data.schema or not data.has_bins_of(X):
         raise ValueError(
-            "`validation` is binned differently from `X`. Pass the raw rows, or `X.transform(rows)`."
+            "`validation` is binned differently from `X`. Pass raw rows, or `X.transform(rows)`."
         )
     return X.values(), X.shards
 

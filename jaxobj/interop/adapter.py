@@ -80,7 +80,7 @@ class Adapter:
         if not isinstance(y, np.ndarray) or not np.isfinite(y).all():
             return False
         has_a_column_each = self.takes_label_columns and y.shape[1:] == self._shape != (1,)
-        is_exact = y.dtype.kind == "f" or abs(y).max() <= _EXACT_INTEGERS
+        is_exact = y.dtype.kind == "f" or int(abs(y).max()) <= _EXACT_INTEGERS
         return (y.ndim == 1 or has_a_column_each) and is_exact
 
     def _ticket_order(self, y: Any) -> np.ndarray | None:

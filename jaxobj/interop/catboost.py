@@ -9,6 +9,7 @@ import functools
 import json
 import pathlib
 import tempfile
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,8 @@ from jaxobj.objectives.rows import Rows
 
 _CHUNK = 1024  # chunks are padded to a multiple of this, so that they share a compiled program
 _SECANT_STEPS = 3  # one falls short of a leaf's minimum, and a second can undo the first
+# CatBoost calls from several threads, which would otherwise swap the GIL many times in each call.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class CatBoostAdapter(Adapter):
@@ -122,7 +125,8 @@ class _OneOutput:
         return _callbacks, (self.adapter,)
 
     def calc_ders_range(self, margin: np.ndarray, label: np.ndarray, weight: Any) -> np.ndarray:
-        return self.adapter._chunk(margin, label, weight, -(-len(margin) // _CHUNK) * _CHUNK)
+        with _ONE_AT_A_TIME:
+            return self.adapter._chunk(margin, label, weight, -(-len(margin) // _CHUNK) * _CHUNK)
 
     def evaluate(self, margins: Any, label: Any, weight: Any) -> tuple[float, float]:
         total = len(margins[0]) if weight is None else float(weight.sum())
@@ -139,12 +143,12 @@ class _OneOutput:
 @functools.cache
 def _several_outputs() -> type:
     catboost = require("catboost")
+    markers = catboost.MultiTargetCustomObjective, catboost.MultiTargetCustomMetric
 
-    class SeveralOutputs(
-        _OneOutput, catboost.MultiTargetCustomObjective, catboost.MultiTargetCustomMetric
-    ):
+    class SeveralOutputs(_OneOutput, *markers):  # type: ignore[misc]
         def calc_ders_multi(self, margin: np.ndarray, label: np.ndarray, weight: float) -> Any:
-            result = self.adapter._chunk(margin[None], label, np.array([weight]), 1)
+            with _ONE_AT_A_TIME:
+                result = self.adapter._chunk(margin[None], label, np.array([weight]), 1)
             gradient, *hessian = result.reshape(-1, len(margin)).tolist()
             return gradient, hessian
 

@@ -56,7 +56,7 @@ def chunk(objective: Objective, unit: Any, margin: Array, y: Any, weight: Array)
 
 @jax.jit
 def convex_chunk(objective: Objective, unit: Array, margin: Array, y: Any, weight: Array) -> Array:
-    """A quicker `chunk` for one output, with NaN wherever a slope has no curvature to go with it."""
+    """A quicker `chunk` for one output, with NaN where a slope has no positive curvature."""
 
     def row(entries: tuple[Any, ...]) -> Array:
         margin, y, weight = jax.tree.map(lambda x: x[None], entries)

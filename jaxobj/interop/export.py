@@ -11,6 +11,7 @@ from jaxobj.boosting.model import Model
 from jaxobj.data.schema import Schema
 from jaxobj.extras import require
 from jaxobj.interop import ubjson
+from jaxobj.losses import logistic, poisson, softmax
 from jaxobj.pytree import is_traced
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
@@ -61,7 +62,7 @@ def _require_float32(trees: Tree) -> None:
             "This model is in float64, and XGBoost rounds features and thresholds to float32, "
             "which would send some rows the other way. Fit it with `jax_enable_x64` off."
         )
-    for feature in np.flatnonzero(trees.schema.origins):
+    for feature in np.flatnonzero(trees.schema.origins).tolist():
         if np.any((trees.feature == feature) & np.isfinite(trees.threshold)):
             name, origin = trees.schema.label(feature), trees.schema.origins[feature]
             raise ValueError(
@@ -73,11 +74,11 @@ def _require_float32(trees: Tree) -> None:
 def _objective(model: Model) -> tuple[dict[str, Any], float]:
     """An objective with the model's link, if XGBoost has one, and its prediction at margin 0."""
     link = model.objective and model.objective.link
-    if link is jax.nn.sigmoid:
+    if link in (jax.nn.sigmoid, logistic.link):
         return {"name": "binary:logistic"}, 0.5
-    if link is jnp.exp and model.intercept.size == 1:
+    if link in (jnp.exp, poisson.link) and model.intercept.size == 1:
         return {"name": "reg:gamma"}, 1.0
-    if link is jax.nn.softmax and model.intercept.size > 1:
+    if link in (jax.nn.softmax, softmax.link) and model.intercept.size > 1:
         classes = {"num_class": str(model.intercept.size)}
         return {"name": "multi:softprob", "softmax_multiclass_param": classes}, 0.0
     return {"name": "reg:squarederror"}, 0.0
@@ -89,13 +90,13 @@ def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, Any]:
         arrays = {name: getattr(trees, name) for name in NODE_FIELDS}
         bare: Any = {k: np.zeros((1, 1, *x.shape[2:]), x.dtype) for k, x in arrays.items()}
         trees = dataclasses.replace(trees, **bare)
-    # In `base_score` the intercept would be rounded through the link, and an offset would replace it.
+    # In `base_score`, the link would round the intercept and an offset would replace it.
     value = np.array(trees.value).reshape(*trees.left.shape, outputs)
     value[0] += intercept.ravel()
     nodes = _nodes(dataclasses.replace(trees, value=value))  # type: ignore[arg-type]
     entries: list[dict[str, Any]] = []
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
-        own = {name: array[index, :size] for name, array in nodes.items()}
+        own: dict[str, Any] = {name: array[index, :size] for name, array in nodes.items()}
         values, bits = own.pop("value"), own.pop("goes_right")
         own |= _category_sets(own["split_type"], bits)
         own["tree_param"] = {

@@ -23,7 +23,8 @@ def dumps(value: Any) -> bytes:
     """Nested dicts and lists of strings, integers and flat NumPy arrays, as bytes."""
     if isinstance(value, np.ndarray):
         kind = value.dtype.str[1:]
-        return b"[$%b#%b%b" % (_MARKERS[kind], _integer(len(value)), value.astype(f">{kind}").data)
+        header = b"[$" + _MARKERS[kind] + b"#" + _integer(len(value))
+        return header + value.astype(f">{kind}").tobytes()
     if isinstance(value, dict):
         return b"{%b}" % b"".join([_text(key) + dumps(entry) for key, entry in value.items()])
     if isinstance(value, list):

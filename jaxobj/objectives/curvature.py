@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj.arrays import along_rows
 from jaxobj.objectives.rows import Rows
 from jaxobj.objectives.search import line_search
 
@@ -38,6 +39,12 @@ def _any_output(flags: Array) -> Array:
     return flags.reshape(len(flags), -1).any(1)
 
 
+def without_cusps(losses: Array, g: Array, h: Array) -> tuple[Array, Array, Array]:
+    """Zero for the infinite derivatives that a loss such as |error|^1.5 has at a perfect fit."""
+    g = jnp.where(along_rows(losses == 0, g) & ~jnp.isfinite(g), 0, g)
+    return losses, g, jnp.where(jnp.isfinite(h), h, 0)
+
+
 def has_no_slope(objective: Objective, margin: Array, sample: Rows, all_gradients: Array) -> Array:
     """Whether the loss is flat everywhere. A perfect fit has no slope, but has one nearby."""
     shifts = jnp.asarray([side * 10.0**power for power in range(-3, 10, 2) for side in (-0.4, 0.7)])
@@ -51,7 +58,7 @@ def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
     It must be positive nearly wherever there is a slope, and negative nowhere. And most rows,
     each taking half of its own Newton step, must end no worse off.
     """
-    losses, g, h = objective.evaluate(margin, Rows(rows.y))
+    losses, g, h = without_cusps(*objective.evaluate(margin, Rows(rows.y)))
     full, h, eps = h, diagonal(h), np.finfo(margin.dtype).eps
     is_concave = h < -1000 * eps * (rows.mean(abs(h))[None] + eps * abs(g))
     if full.ndim == 3:  # or along a mixture of two outputs
@@ -80,7 +87,7 @@ def _slope(objective: Objective, margin: Array, y: Any) -> Array:
         chord = drop / (margin - y)
         is_stranded = (drop > 1e-3 * abs(loss)) & (abs(g) < _FLAT_ENOUGH * abs(chord))
         g = jnp.where(is_stranded & (drop < jnp.inf), chord, g)
-    return jnp.where(jnp.isnan(loss), jnp.nan, g)
+    return jnp.where(jnp.isnan(loss), jnp.nan, jnp.where((loss == 0) & ~jnp.isfinite(g), 0, g))
 
 
 def slopes(objective: Objective, margin: Array, y: Any) -> Array:
@@ -117,9 +124,11 @@ def newton_unit(objective: Objective, margin: Array, rows: Rows) -> Array:
         )[1]
 
     curvatures = jax.lax.map(curvature_after, jnp.arange(-20, 21, 2, dtype=margin.dtype))
+    curvatures = jnp.where(jnp.isnan(curvatures), 0, curvatures)
     peak = curvatures.max(0)
     has_peak = peak > 2 * jnp.maximum(curvatures[0], curvatures[-1])
-    typical = rows.mean(jnp.where(has_peak, peak, curvatures[len(curvatures) // 2]))
+    typical = jnp.where(has_peak, peak, curvatures[len(curvatures) // 2])
+    typical = rows.mean(jnp.where(typical < jnp.inf, typical, 0))
     low, high = PLAIN_CURVATURES
     is_odd = ((typical > 0) & (typical < low)) | ((typical > high) & (typical < jnp.inf))
     return jnp.where(is_odd, 10 ** jnp.floor(jnp.log10(typical / 0.15)), 1)

@@ -11,7 +11,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj.control import only_if, with_tangent_of
-from jaxobj.objectives.curvature import KINK_WINDOW, newton_is_sound, typical_distance
+from jaxobj.objectives.curvature import (
+    KINK_WINDOW,
+    newton_is_sound,
+    typical_distance,
+    without_cusps,
+)
 from jaxobj.objectives.rows import Rows
 from jaxobj.objectives.search import backtrack, line_search, minimiser_shift, solve_symmetric
 
@@ -62,7 +67,9 @@ def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> A
 
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, stalls, value = state
-        losses, g, _ = objective.evaluate(rows.at_constant(value.reshape(start.shape)), rows)
+        losses, g, _ = without_cusps(
+            *objective.evaluate(rows.at_constant(value.reshape(start.shape)), rows)
+        )
         before, size, g = map(rows.mean_of_weighted, (losses, abs(losses), g.reshape(len(g), -1)))
         noise = 8 * np.finfo(value.dtype).eps * size
         step = -solve_symmetric(jax.hessian(loss)(value, sample), g)

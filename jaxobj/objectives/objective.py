@@ -19,7 +19,17 @@ from jaxobj.objectives.pickling import by_name, name_through_owner
 from jaxobj.objectives.report import Report, check_objective
 from jaxobj.objectives.rows import Rows, read_offset, read_rows
 from jaxobj.pytree import pytree, static
-from jaxobj.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
+from jaxobj.status import (
+    Fault,
+    Status,
+    finite_rows,
+    first_fault,
+    flag,
+    flag_non_finite,
+    flag_rows,
+    settle,
+    weight_status,
+)
 
 MAX_OUTPUTS = 10_000
 _HESSIAN_CELLS = 2**24  # of full Hessians held at a time while their diagonals are taken
@@ -118,9 +128,7 @@ class Objective:
     def intercept(self, y: Any, *, sample_weight: Any = None, offset: Any = None) -> Array:
         """The constant margin that minimises `loss`."""
         rows, shape = self.read(y, sample_weight, offset)
-        value, status = _intercept(self, rows, shape)
-        raise_if_known(status)
-        return value
+        return settle(*_intercept(self, rows, shape))
 
     @any_mesh
     def check(
@@ -168,21 +176,17 @@ class Objective:
 
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         """Check the rows' values. Bad rows of weight 0 are replaced, so that no NaN leaks out."""
-        is_finite = _all_finite(rows.y)
-        is_valid = is_finite
+        is_valid = finite_rows(rows.y)
         if self.labels is not None:
             available = {**self.params, "outputs": shape[0] if shape else None}
             accepts = functools.partial(parameters.call_with, self.labels, available=available)
             is_valid = jax.vmap(lambda y: jnp.all(accepts(y)))(rows.y)
         counts = jnp.ones(len(rows), bool) if rows.weight is None else rows.weight > 0
-        statuses = [
-            weight_status(rows.weight),
-            flag_rows(Fault.LABEL, counts & ~is_valid & ~is_finite),
-        ]
-        if self.labels is not None:
-            statuses.append(flag_rows(Fault.LABEL_RANGE, counts & ~is_valid))
+        bad = flag_rows(Fault.LABEL_RANGE, counts & ~is_valid)
+        is_gap = ~finite_rows(jax.tree.map(lambda x: x[bad.where[None]], rows.y))[0]
+        statuses = [weight_status(rows.weight), flag(Fault.LABEL, ~bad.ok & is_gap, bad.where), bad]
         if rows.offset is not None:
-            has_offset = _all_finite(rows.offset)
+            has_offset = finite_rows(rows.offset)
             statuses.append(flag_rows(Fault.OFFSET, counts & ~has_offset))
             is_valid &= has_offset
         if rows.weight is not None:
@@ -226,9 +230,7 @@ class Objective:
                 f"`margin` has shape {margin.shape} and `y` has {jax.tree.map(jnp.shape, rows.y)}. "
                 "Use [n] for one output and [n, K] for several; flatten a column with `.ravel()`."
             )
-        result, status = _checked(stage, self, margin, rows)
-        raise_if_known(status)
-        return result
+        return settle(*_checked(stage, self, margin, rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
@@ -236,22 +238,16 @@ class Objective:
         return type(self), tuple(map(by_name, fields))
 
 
-def _all_finite(tree: Any) -> Array:
-    flags = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(tree)]
-    return functools.reduce(jnp.logical_and, flags)
-
-
 def derivative_status(*results: Array) -> Status:
-    return flag_rows(Fault.DERIVATIVES, ~_all_finite(results))
+    return flag_non_finite(Fault.DERIVATIVES, *results)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _checked(stage: Any, objective: Objective, margin: Array, rows: Rows) -> tuple[Any, Status]:
     rows, row_status = objective.screen(rows, margin.shape[1:])
-    margin_status = flag_rows(Fault.MARGIN, ~jnp.isfinite(rows.weighted(margin)))
+    margin_status = flag_non_finite(Fault.MARGIN, rows.weighted(margin))
     result, own_status = stage(objective, rows.shifted(margin), rows)
-    status = first_fault(row_status, margin_status, own_status)
-    return status.poison(result), status
+    return result, first_fault(row_status, margin_status, own_status)
 
 
 def _derivatives(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, Status]:
@@ -261,7 +257,7 @@ def _derivatives(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, 
 
 def _safe_derivatives(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, Status]:
     objective, margin, rows = jax.lax.stop_gradient((objective, margin, rows))
-    _, g, h = objective.evaluate(margin, rows)
+    _, g, h = curvature.without_cusps(*objective.evaluate(margin, rows))
     h, unit = curvature.safe_curvature(objective, margin, rows, h)
     g, h = g / unit, h / unit
     return (g, h), derivative_status(g, h)
@@ -276,8 +272,7 @@ def _loss(objective: Objective, margin: Array, rows: Rows) -> tuple[Any, Status]
 def _intercept(objective: Objective, rows: Rows, shape: tuple[int, ...]) -> tuple[Array, Status]:
     rows, status = objective.screen(rows, shape)
     value = find_intercept(objective, rows, objective.start_value(shape))
-    status = first_fault(status, _loss(objective, rows.at_constant(value), rows)[1])
-    return status.poison(value), status
+    return value, first_fault(status, _loss(objective, rows.at_constant(value), rows)[1])
 
 
 def objective(loss: Callable[..., Any] | None = None, /, **options: Any) -> Any:

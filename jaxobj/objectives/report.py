@@ -87,8 +87,8 @@ def _wrong_slope(objective: Objective, margin: Array, rows: Rows, index: Array) 
             row = int(np.argmax(rows.weighted(is_wrong * 1.0)))
             return [
                 f"The slope disagrees with finite differences in {share:.0%} of rows: row "
-                f"{index[row]} has {g[row, output]:.4g} against {sides[:, row].mean():.4g}. Look for "
-                "`stop_gradient`, a custom derivative, or `abs` and `maximum` meeting at a kink."
+                f"{index[row]} has {g[row, output]:.4g} against {sides[:, row].mean():.4g}. Look "
+                "for `stop_gradient`, a custom derivative, or two kinks that meet."
             ]
     return []
 

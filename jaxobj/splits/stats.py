@@ -3,12 +3,11 @@
 import math
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.arrays import count_rows, floats
 from jaxobj.splits.newton import Sums
-from jaxobj.status import Fault, Status, first_fault, flag_rows
+from jaxobj.status import Fault, Status, first_fault, flag_non_finite
 
 
 class Channels(NamedTuple):
@@ -47,6 +46,4 @@ def read_stats(gradient: Any, hessian: Any, suffix: str = "") -> tuple[Array, Ar
 
 
 def stats_status(g: Array, h: Array) -> Status:
-    return first_fault(
-        flag_rows(Fault.GRADIENT, ~jnp.isfinite(g)), flag_rows(Fault.HESSIAN, ~jnp.isfinite(h))
-    )
+    return first_fault(flag_non_finite(Fault.GRADIENT, g), flag_non_finite(Fault.HESSIAN, h))

@@ -59,8 +59,8 @@ def top_places(queries: Queries, rank: Array, k: int) -> Array:
     """Where the row of each rank below k is. One flat index scatters faster than two."""
     count = rank.size // queries.width
     cell = rank * count + lax.broadcasted_iota(np.int32, rank.shape, 1 - queries.axis)
-    top = jnp.zeros((k + 1) * count, np.int32).at[cell.ravel()]
-    top = top.set(queries.places.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
+    cells = jnp.zeros((k + 1) * count, np.int32).at[cell.ravel()]
+    top = cells.set(queries.places.ravel(), mode="promise_in_bounds", wrap_negative_indices=False)
     return jnp.moveaxis(top.reshape(k + 1, count)[:k], 0, queries.axis)
 
 

@@ -110,7 +110,8 @@ class Ranking(Coupled):
         return over_queries(self.query_losses, margin, rows)
 
     def evaluate(self, margin: Array, rows: Rows) -> tuple[Array, Array, Array]:
-        return self.row_losses(margin, rows), *over_queries(self.query_derivatives, margin, rows)
+        g, h = over_queries(self.query_derivatives, margin, rows)
+        return self.row_losses(margin, rows), g, h
 
     def safe_evaluate(self, margin: Array, rows: Rows) -> tuple[Array, Array]:
         """If the curvature is unsound, it is raised until no row steps by more than 1."""
