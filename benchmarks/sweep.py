@@ -66,7 +66,7 @@ def one_core():
     if len(os.sched_getaffinity(0)) == 1:
         whole_fit("10⁵ × 30, one core", *synthetic(10**5, 30))
     else:
-        code = "import os; os.sched_setaffinity(0, {0}); from benchmarks import sweep; sweep.one_core()"
+        code = "import os; os.sched_setaffinity(0, {0}); import benchmarks.sweep as s; s.one_core()"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -104,9 +104,8 @@ def endurance():
         jaxobj.fit("squared_error", X + count, y, rounds=5, reg_lambda=count).predict(X[:count])
         if count in (600, 1000):
             pages = int(Path("/proc/self/statm").read_text().split()[1])
-            print(
-                f"After {count} fits: {pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.0f} MiB resident."
-            )
+            size = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+            print(f"After {count} fits: {size:.0f} MiB resident.")
 
 
 def main():

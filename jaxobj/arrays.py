@@ -26,7 +26,7 @@ def numbers(value: Any, name: str) -> Any:
         return jnp.asarray(value)
     try:
         if isinstance(value, np.ma.MaskedArray):
-            value = value.astype(np.float64).filled(np.nan)
+            value = np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)
         if array.dtype == object:  # nullable columns spell a gap in several ways
             gaps = ("NoneType", "NAType")

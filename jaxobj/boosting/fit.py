@@ -142,7 +142,7 @@ def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
     require_memory(
         model_bytes, f"{rounds} trees of depth {problem.depth}", "Lower `rounds` or `max_depth`."
     )
-    row_bytes = 12 * len(data) * channels.count / devices
+    row_bytes = 12 * len(data) * channels.size / devices
     require_memory(
         row_bytes, "The derivatives", "Use fewer rows or outputs, or a diagonal Hessian."
     )

@@ -76,7 +76,7 @@ def _margin_from(init: Model | None, intercept: Array, values: Any, rows: Rows) 
 
 
 def _start_status(
-    objective: Objective, margin: Array, rows: Rows, sample: tuple[Rows, Array], is_auto: bool
+    is_auto: bool, objective: Objective, margin: Array, rows: Rows, sample: Any
 ) -> Status:
     losses, g, h = objective.evaluate(margin, rows)
     if objective.couples_rows:
@@ -100,13 +100,11 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
     if init is None and sample is not None:
         intercept = find_intercept(objective, rows, intercept)
     margin = _margin_from(init, intercept, values, rows)
-    frozen = lax.stop_gradient((objective, margin, rows, sample))
-    statuses = [problem.option_status(), row_status, _start_status(*frozen, problem.is_auto)]
+    frozen: Any = lax.stop_gradient((objective, margin, rows, sample))
+    statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, *frozen)]
     auto = None
     if problem.is_auto and not objective.couples_rows:
-        auto = (
-            first_look(*frozen[:2], frozen[3]) if init is None or init.auto is None else init.auto
-        )
+        auto = (init and init.auto) or first_look(frozen[0], frozen[1], frozen[3])
     held_out, best_score = None, jnp.asarray(jnp.inf, margin.dtype)
     if validation is not None:
         validation, status = validation.screened(problem.shape)
@@ -173,6 +171,7 @@ def _validate(
 ) -> tuple[State, Array]:
     """The state and the score once `tree` has been added on the validation rows too."""
     rows = validation.rows
+    assert state.validation_margin is not None
     margin = state.validation_margin + walk(validation.values, len(rows), rows.shards, tree, 1)
     score = validation.score(margin)
     is_best = ~state.is_stopped & (score < state.best_score)

@@ -100,7 +100,7 @@ def _grown_unit(unit: Array, objective: Objective, margin: Array, sample: Rows) 
 
 def _secant(
     objective: Objective, rows: Rows, margin: Array, sample: Any, h: Array
-) -> tuple[Array, ...]:
+) -> tuple[Array, Array, Array, Array]:
     """The slopes, a safe curvature shaped like `h`, its unit, and `grad`'s window for kinks."""
     typical = curvature.typical_distance(objective, margin[sample[1]], sample[0])
     g = curvature.slopes(objective, margin, rows.y)
@@ -130,7 +130,8 @@ def auto_step(at: Round, auto: Auto, sample: tuple[Rows, Array], monotone: Array
     if h.ndim == 2:
         influence = only_if(jnp.isnan(influence[0]), lambda: _influence(rows, g, h), influence)
         rules = dataclasses.replace(rules, influence=influence)
-    leaves = at.leaves(*with_tangent_of(lambda x: x, (g, h), true), rules)
+    gradient, hessian = with_tangent_of(lambda x: x, (g, h), true)
+    leaves = at.leaves(gradient, hessian, rules)
     weight, end, was_refitted = refit(leaves, ~is_sound, window, monotone)
     kind = jnp.where(is_sound, was_refitted, 2).astype(jnp.int8)
     return Step(

@@ -95,7 +95,7 @@ def _read_arrays(file: Any) -> dict[str, np.ndarray]:
                 flat = np.frombuffer(member.read(), dtype)
             _require(flat.size == math.prod(shape), "an array is cut short")
             arrays[entry.filename.removesuffix(".npy")] = flat.reshape(
-                shape, order="CF"[is_fortran]
+                shape, order="F" if is_fortran else "C"
             )
     return arrays
 
@@ -156,7 +156,7 @@ class _Unusable(Exception):
 
 
 def _read_model(file: Any) -> Model:
-    arrays = _read_arrays(file)
+    arrays: dict[str, Any] = _read_arrays(file)
     header = json.loads(arrays.pop("header").tobytes())
     _require(header["format"] == "jaxobj", "its header is foreign")
     if header["version"] != FORMAT_VERSION:
@@ -178,7 +178,9 @@ def _read_model(file: Any) -> Model:
     )
     trees = Tree(**part("trees."), depth=header["depth"], schema=_read_schema(header["schema"]))
     _check_trees(trees, intercept.shape)
-    history = History(**{"validation": None, **part("history.")})
+    history = History(
+        arrays["history.train"], arrays.get("history.validation"), arrays["history.step"]
+    )
     _require(
         {x.shape for x in jax.tree.leaves(history)} == {(len(history.train),)},
         "the history is ragged",

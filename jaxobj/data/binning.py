@@ -20,6 +20,7 @@ from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_o
 from jaxobj.pytree import is_traced, pytree, static
 from jaxobj.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 
+_ROW_AXES = Codes._make([0, 1])
 _CELLS_AT_A_TIME = 2**21  # so that a large host array is never copied whole
 
 
@@ -69,7 +70,7 @@ class BinnedData:
         pair = self.thresholds, other.thresholds
         if pair[0] is pair[1] or is_traced(pair):
             return pair[0].shape == pair[1].shape
-        return np.array_equal(*jax.device_get(pair), equal_nan=True)
+        return np.array_equal(jax.device_get(pair[0]), jax.device_get(pair[1]), equal_nan=True)
 
     def anonymous(self) -> "BinnedData":
         """Without names and categories, so that other tables can share a compiled program."""
@@ -77,7 +78,7 @@ class BinnedData:
 
     def row_axes(self) -> "BinnedData":
         """Each array's row axis, for `on_kernel`."""
-        return dataclasses.replace(self, stored=Codes(0, 1), thresholds=None, status=None)  # type: ignore[arg-type]
+        return dataclasses.replace(self, stored=_ROW_AXES, thresholds=None, status=None)  # type: ignore[arg-type]
 
     @property
     def is_categorical(self) -> np.ndarray:
@@ -121,7 +122,7 @@ def _encode(
         thresholds,
         shards=shards,
         in_rows=(0, None),
-        out_rows=Codes(0, 1),
+        out_rows=_ROW_AXES,
     )
 
 
@@ -141,7 +142,7 @@ def _codes(values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Sc
         own = slice(min(start, rows - chunk), start + chunk)  # the last overlaps, to keep its shape
         part = _encode(schema.to_working(values[own]), thresholds, blocks)
         by_row[own], by_feature[:, own] = jax.device_get(part)
-    return jax.device_put(Codes(by_row, by_feature), may_alias=True)
+    return Codes(*jax.device_put((by_row, by_feature), may_alias=True))
 
 
 @jax.jit

@@ -43,9 +43,10 @@ def _factorize(column: Any) -> tuple[np.ndarray, list[Any]]:
 
 def _level(value: Any) -> Any:
     """A category as something that a saved model can hold. 1, 1.0 and True are one category."""
-    if isinstance(value, numbers.Real | np.bool_):
-        return int(value) if float(value).is_integer() else float(value)  # type: ignore[call-overload]
-    return str(value)
+    is_number = isinstance(value, numbers.Real | np.bool_)
+    if not is_number:
+        return str(value)
+    return int(value) if float(value).is_integer() else float(value)  # type: ignore[arg-type]
 
 
 def _is_quantity(value: Any) -> bool:

@@ -136,7 +136,7 @@ def _bind(call: _Call, *leaves: Array) -> Any:
     outputs = _primitive.bind(*leaves, call=call, shapes=tuple(map(_plain, shapes)))
     # Inside a user's `shard_map`, results vary wherever an input does.
     varying = tuple({name for x in leaves for name in jax.typeof(x).manual_axis_type.varying})
-    return results.unflatten([jax.lax.pcast(x, varying, to="varying") for x in outputs])
+    return jax.tree.unflatten(results, [jax.lax.pcast(x, varying, to="varying") for x in outputs])
 
 
 @_bind.defjvp

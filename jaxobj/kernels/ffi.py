@@ -170,7 +170,7 @@ def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
 def launch(
     loop: Callable[..., None],
     tasks: int,
-    inputs: Sequence[Array],
+    inputs: Sequence[Any],
     *,
     updates: Sequence[Array] = (),
     outputs: Sequence[tuple[tuple[int, ...], Any]] = (),

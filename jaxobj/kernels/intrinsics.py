@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import extending, from_dtype, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, the typing context
 _INT32, _WORD = ir.IntType(32), ir.IntType(64)
 
 

@@ -1,7 +1,6 @@
 """The CPU kernel: Numba loops, called from inside the compiled program."""
 
 import dataclasses
-import math
 import os
 from typing import Any, NamedTuple
 
@@ -126,12 +125,17 @@ class _NativeHistograms(Histograms):
     pool: Array
     place: _Place
 
+    def _threads(self) -> int:
+        """Histograms move slowly between cores, so small ones stay on one."""
+        _, channels, bins = self.pool.shape
+        return _tasks((self.codes.by_row.size + 8 * bins) * channels // 16)
+
     def fill(self, first: Any, stop: Any, parents: Array, most: int, slot: Any) -> Histograms:
         """Put nodes in the pool from `slot` on. At `most` so many are summed from their rows."""
         starts, widths = self.layout.spans()
         _, channels, bins = self.pool.shape
         lanes = channels if channels == 2 else -(-channels // 4) * 4
-        tasks = _tasks(self.codes.by_row.size * lanes // 2)
+        tasks = self._threads()
         level = _integers(
             first,
             stop,
@@ -199,7 +203,7 @@ class _NativeHistograms(Histograms):
         return Sides(
             *launch(
                 histogram_loops.copy_sides,
-                _tasks(math.prod(shape)),
+                self._threads(),
                 [place, self.pool],
                 outputs=outputs,
             )

@@ -77,10 +77,10 @@ def _wrong_slope(objective: Objective, margin: Array, rows: Rows, index: Array) 
     for output in range(flat.shape[1]):
         step = jnp.maximum(0.01 * typical[output], 64 * eps * abs(flat[:, output]))
         moves = [flat.at[:, output].add(sign * step) for sign in (1, -1)]
-        sides = np.stack([
-            (objective.row_losses(move.reshape(margin.shape), plain) - here) / (move - flat)[:, output]
-            for move in moves
-        ])  # fmt: skip
+        rises = [objective.row_losses(move.reshape(margin.shape), plain) - here for move in moves]
+        sides = np.stack(
+            [rise / (move - flat)[:, output] for rise, move in zip(rises, moves, strict=True)]
+        )
         slack = 0.02 * (abs(sides).max(0) + abs(sides).mean()) + 16 * eps * abs(here) / step
         is_wrong = (g[:, output] < sides.min(0) - slack) | (g[:, output] > sides.max(0) + slack)
         if (share := rows.mean(is_wrong * 1.0)) > _WRONG_SHARE:

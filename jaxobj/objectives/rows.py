@@ -71,7 +71,7 @@ def _sample_points() -> np.ndarray:
 
 def _by_weight(kernel: Kernel, weight: Array) -> Array:
     running = jnp.cumsum(weight.astype(kernel.wide))
-    totals, device = running[-1:], 0
+    totals, device = running[-1:], jnp.int32(0)
     if kernel.axis is not None:
         totals, device = lax.all_gather(running[-1], kernel.axis), lax.axis_index(kernel.axis)
     before = jnp.cumsum(totals)[device] - totals[device]

@@ -47,7 +47,7 @@ def line_search(
 def backtrack(is_uphill: Callable[[Array], Array], step: Array) -> Array:
     """Halve each of the `[groups, outputs]` steps that goes uphill, or in the end drop it."""
 
-    def halve(state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+    def halve(state: tuple[Any, Array, Any]) -> tuple[Any, Array, Any]:
         count, step, _ = state
         is_bad = is_uphill(step)
         shorter = jnp.where(count < _HALVINGS, step / 2, 0)

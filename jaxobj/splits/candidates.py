@@ -80,7 +80,7 @@ def no_picks(data: BinnedData, search: Search, nodes: int) -> tuple[Pick, Array]
     """Room for what `pick_binned` returns."""
     number, sides = (
         jnp.zeros(nodes, search.dtype),
-        jnp.zeros((nodes, search.channels.count, 3), search.dtype),
+        jnp.zeros((nodes, search.channels.size, 3), search.dtype),
     )
     return Pick(number, number.astype(jnp.int32), number, sides), jnp.zeros(
         (nodes, _category_width(data)), search.dtype

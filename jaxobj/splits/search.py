@@ -7,29 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxobj.arrays import along_rows, numbers, require_rows, whole_number
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
-from jaxobj.kernels.base import Histograms, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
 from jaxobj.memory import require_memory
 from jaxobj.pytree import pytree
-from jaxobj.splits.candidates import (
-    block_candidates,
-    describe_binned,
-    pick_binned,
-    sorted_candidates,
-)
+from jaxobj.splits import binned, exact
 from jaxobj.splits.newton import Regularizers
-from jaxobj.splits.scan import Choice, Search, first_maximum
+from jaxobj.splits.scan import Search
 from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
 from jaxobj.status import Fault, Status, first_fault, flag, flag_rows, raise_if_known
-
-_EXACT_CELLS = 2**21  # sorted at a time
 
 
 @pytree
@@ -64,81 +56,6 @@ class Split:
     status: Status
 
 
-def _histograms(kernel: Kernel, data: BinnedData, stats: Any, node: Any, nodes: int) -> Histograms:
-    return kernel.histograms(
-        data.stored, data.layout, stats, node, roots=nodes, width=nodes, nodes=nodes
-    )
-
-
-def _binned_gains(
-    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
-) -> tuple[Array, ...]:
-    histograms, parts = _histograms(kernel, data, stats, node, nodes), []
-    width = data.thresholds.shape[1] - 1
-    for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search):
-        gain, missing_left = jax.vmap(own.gains)(candidates)
-        padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))
-        filled = zip((gain, candidates.threshold, missing_left), (-np.inf, np.nan, 0), strict=True)
-        parts.append([jnp.pad(x, padding, constant_values=fill)[..., :width] for x, fill in filled])
-    order = np.argsort([feature for block in data.blocks for feature in block.features])
-    return tuple(jnp.concatenate(field, axis=1)[:, order] for field in zip(*parts, strict=True))
-
-
-def _binned_best(
-    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
-) -> tuple[Choice, Array]:
-    histograms = _histograms(kernel, data, stats, node, nodes)
-    picks = pick_binned(kernel, data, histograms, nodes, search)
-    choice, goes_left = describe_binned(data, search, *picks)
-    has_categories = data.is_categorical.any()
-    return choice, goes_left[:, 1 : None if has_categories else 1] & jnp.isnan(choice.threshold)[
-        :, None
-    ]
-
-
-def _each_exact_group(
-    kernel: Kernel, X: Array, stats: Any, node: Any, nodes: int, action: Any
-) -> tuple[Any, Array]:
-    """`action(candidates)` for `[nodes, groups]` of features, and each group's first feature."""
-    rows, features = X.shape
-    groups = -(-features // max(2, _EXACT_CELLS // rows))
-    size = -(-features // groups)
-    columns = jnp.pad(X.T, ((0, groups * size - features), (0, 0)), constant_values=jnp.nan)
-    joined = jnp.concatenate([column.T for column in stats])
-
-    def in_node(index: Array) -> Any:
-        is_member = jnp.full((1, rows), True) if node is None else (node == index)[None]
-        own = jnp.where(is_member, joined, 0)
-        return lax.map(
-            lambda keys: action(
-                sorted_candidates(kernel, jnp.where(is_member, keys, jnp.nan), own)
-            ),
-            columns.reshape(groups, size, rows),
-        )
-
-    return lax.map(in_node, jnp.arange(nodes)), size * jnp.arange(groups, dtype=jnp.int32)
-
-
-def _exact_gains(
-    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
-) -> tuple[Array, ...]:
-    def action(candidates: Any) -> Any:
-        gain, missing_left = search.gains(candidates)
-        return gain[:, :-1], candidates.threshold[:, :-1], missing_left[:, :-1]
-
-    fields, _ = _each_exact_group(kernel, X, stats, node, nodes, action)
-    return tuple(field.reshape(nodes, -1, len(X))[:, : X.shape[1]] for field in fields)
-
-
-def _exact_best(
-    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
-) -> tuple[Choice, Array]:
-    choices, firsts = _each_exact_group(kernel, X, stats, node, nodes, search.best)
-    choices = choices._replace(feature=choices.feature + firsts[None])
-    best = jax.vmap(lambda own: jax.tree.map(lambda x: x[first_maximum(own.gain)], own))(choices)
-    return jax.vmap(search.describe)(best), jnp.zeros((nodes, 0), bool)
-
-
 @functools.partial(jax.jit, static_argnames=("nodes", "wants_all"))
 def _search(
     data: Any, g: Array, h: Array, node: Any, rules: Regularizers, nodes: int, wants_all: bool
@@ -152,18 +69,16 @@ def _search(
     stats = as_columns(g, h)
     if wants_all:  # count the rows too, since a side's other sums may all be zero
         stats = stats[0], jnp.pad(stats[1], ((0, 0), (0, 1)), constant_values=1)
-    if is_binned:
-        function = _binned_gains if wants_all else _binned_best
-        placement = dict(shards=data.shards, in_rows=(data.row_axes(), 0, 0, None))
-    else:
-        function, placement = _exact_gains if wants_all else _exact_best, {}
+    method = binned if is_binned else exact
+    function = method.all_gains if wants_all else method.best
+    placement = dict(shards=data.shards, in_rows=(data.row_axes(), 0, 0, None)) if is_binned else {}
     search = Search(rules, channels, has_missing=not is_binned or data.has_missing)
     result = on_kernel(function, data, stats, node, search, nodes=nodes, **placement)
     gain = result[0] if wants_all else result[0].gain
     status = first_fault(*statuses, flag(Fault.OVERFLOW, jnp.any(gain == jnp.inf)))
     result = status.poison(result if node is not None else jax.tree.map(lambda x: x[0], result))
     if wants_all:
-        return SplitGains(*result, status)
+        return SplitGains(result[0], result[1], result[2], status)
     choice, categories = result
     weights = jnp.moveaxis(
         choice.weight if g.ndim == 2 else choice.weight[..., 0], int(node is not None), 0
@@ -209,7 +124,7 @@ def _run(
     node, nodes = _read_nodes(node, num_nodes, len(data))
     if isinstance(data, BinnedData):
         g, h, node = with_rows_on(data.shards, (g, h, node))
-        needed = 20 * nodes * data.layout.size * Channels.of(g, h).count
+        needed = 20 * nodes * data.layout.size * Channels.of(g, h).size
     else:
         needed = 9 * nodes * data.size * wants_all
     require_memory(needed, "The search", "Lower `num_nodes`, or pass a low `max_bins`.")

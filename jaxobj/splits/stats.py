@@ -21,11 +21,11 @@ class Channels(NamedTuple):
         return cls(g.shape[1] if g.ndim == 2 else 1, h.ndim == 3)
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return self.outputs + self.outputs ** (1 + self.is_full)
 
     def unpack(self, sums: Array) -> Sums:
-        g, h = sums[: self.outputs], sums[self.outputs : self.count]
+        g, h = sums[: self.outputs], sums[self.outputs : self.size]
         return Sums(g, h.reshape(self.outputs, *g.shape) if self.is_full else h)
 
 

@@ -46,7 +46,7 @@ def as_binned(
 def read_depth(max_depth: Any, data: BinnedData, channels: Channels) -> int:
     depth = whole_number(max_depth, "max_depth", 1, MAX_DEPTH)
     require_memory(
-        Sizes.of(depth, len(data)).bytes(data, channels.count),
+        Sizes.of(depth, len(data)).bytes(data, channels.size),
         f"The histograms for depth {depth}, {data.layout.size} bins and {channels.outputs} outputs",
         f"Lower `max_depth` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
     )
@@ -82,7 +82,7 @@ def grow_on(
     tree, leaf = on_kernel(
         grow, *lax.stop_gradient((data, stats, counts, search)), sizes=sizes,
         shards=data.shards, in_rows=(data.row_axes(), 0, 0, None), out_rows=(None, 0),
-        footprint=sizes.bytes(data, channels.count),
+        footprint=sizes.bytes(data, channels.size),
     )  # fmt: skip
     weights = functools.partial(_newton_weights, data.shards)
     value = with_tangent_of(weights, tree.value, tree, leaf, stats, search)

@@ -16,7 +16,7 @@ from jaxobj.splits.scan import Choice, Search
 from jaxobj.trees.monotone import child_bounds, unbounded
 from jaxobj.trees.tree import Tree
 
-_SCANNED_TOGETHER = 2**17  # sums in one step of a CPU's scan, so that they stay in its cache
+_SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
 _NOISE = 2.0**-40  # of the root's sums: what rounding can leave in a sibling found by subtraction
 
 
@@ -61,7 +61,7 @@ def _search_level(
     kernel: Kernel, data: BinnedData, search: Search, growth: _Growth, width: int
 ) -> tuple[Histograms, Choice, Array]:
     """The splits of a level's `width` nodes. Only those that exist are scanned."""
-    fitting = max(2, _SCANNED_TOGETHER // (data.layout.size * search.channels.count))
+    fitting = max(2, _SCANNED_TOGETHER // (data.layout.size * search.channels.size))
     chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
     search = dataclasses.replace(search, bounds=_take(growth.bounds, growth.first, width))
 

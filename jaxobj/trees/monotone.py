@@ -49,7 +49,7 @@ def child_bounds(
     """`[nodes, 2, outputs]` bounds: the children's mean weight separates them from then on."""
     as_found = abs(sign)[:, None] * jnp.sign(right - left)
     sign = jnp.where(threshold[:, None] == -jnp.inf, as_found, sign[:, None])
-    middle, sign = ((left + right) / 2)[:, None], sign[:, None] * np.int8([[[1], [-1]]])
+    middle, sign = ((left + right) / 2)[:, None], sign[:, None] * np.array([[[1], [-1]]], np.int8)
     return Bounds(
         jnp.where(sign < 0, middle, bounds.lower[:, None]),
         jnp.where(sign > 0, middle, bounds.upper[:, None]),

@@ -75,8 +75,8 @@ def predict_rows(function: Callable[..., Any], owner: Any, X: Any, offset: Any, 
     rows, schema = len(values), trees.schema
     offset = offset and offset(rows)
     if isinstance(values, BinnedData):
-        count, offset = constant(rows, np.int32), with_rows_on(values.shards, offset)
-        return _apply(function, owner, values.anonymous(), offset, count, values.shards)
+        offset, shards = with_rows_on(values.shards, offset), values.shards
+        return _apply(function, owner, values.anonymous(), offset, constant(rows, np.int32), shards)
     shards = row_shards(values)
     is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
     if rows <= 1 or is_far or is_traced(values, offset, owner):

@@ -1,0 +1,58 @@
+"""The search between every two distinct values, for given nodes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj.kernels.base import Kernel
+from jaxobj.splits.candidates import (
+    sorted_candidates,
+)
+from jaxobj.splits.scan import Choice, Search, first_maximum
+
+_SORTED_TOGETHER = 2**21  # cells
+
+
+def _each_group(
+    kernel: Kernel, X: Array, stats: Any, node: Any, nodes: int, action: Any
+) -> tuple[Any, Array]:
+    """`action(candidates)` for `[nodes, groups]` of features, and each group's first feature."""
+    rows, features = X.shape
+    groups = -(-features // max(2, _SORTED_TOGETHER // rows))
+    size = -(-features // groups)
+    columns = jnp.pad(X.T, ((0, groups * size - features), (0, 0)), constant_values=jnp.nan)
+    joined = jnp.concatenate([column.T for column in stats])
+
+    def in_node(index: Array) -> Any:
+        is_member = jnp.full((1, rows), True) if node is None else (node == index)[None]
+        own = jnp.where(is_member, joined, 0)
+        return lax.map(
+            lambda keys: action(
+                sorted_candidates(kernel, jnp.where(is_member, keys, jnp.nan), own)
+            ),
+            columns.reshape(groups, size, rows),
+        )
+
+    return lax.map(in_node, jnp.arange(nodes)), size * jnp.arange(groups, dtype=jnp.int32)
+
+
+def all_gains(
+    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Array, ...]:
+    def action(candidates: Any) -> Any:
+        gain, missing_left = search.gains(candidates)
+        return gain[:, :-1], candidates.threshold[:, :-1], missing_left[:, :-1]
+
+    fields, _ = _each_group(kernel, X, stats, node, nodes, action)
+    return tuple(field.reshape(nodes, -1, len(X))[:, : X.shape[1]] for field in fields)
+
+
+def best(
+    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+) -> tuple[Choice, Array]:
+    found, firsts = _each_group(kernel, X, stats, node, nodes, search.best)
+    found = found._replace(feature=found.feature + firsts[None])
+    picks = jax.vmap(lambda own: jax.tree.map(lambda x: x[first_maximum(own.gain)], own))(found)
+    return jax.vmap(search.describe)(picks), jnp.zeros((nodes, 0), bool)
