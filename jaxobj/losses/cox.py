@@ -13,7 +13,7 @@ def _is_observation(y: Any) -> Array:
     return jnp.isfinite(y["time"]) & ((y["event"] == 0) | (y["event"] == 1))
 
 
-@functools.partial(RiskSets.of, link=lambda margin: jnp.exp(margin), labels=_is_observation)
+@functools.partial(RiskSets.of, link=jnp.exp, labels=_is_observation)
 def cox(margin: Array, y: Baseline) -> Array:
     """The negative log partial likelihood, with Breslow's rule for tied times.
 
