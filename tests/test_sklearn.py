@@ -43,10 +43,7 @@ def test_padding_changes_nothing_and_shares_a_program(compilations):
 
 
 def test_a_search_over_losses_in_a_pipeline_on_two_workers():
-    def shifted(margin, y, *, by=0.0):
-        return (margin - y - by) ** 2 / 2
-
-    losses = [jaxobj.objective(shifted).with_params(by=by) for by in (50.0, 0.0, -50.0)]
+    losses = [jaxobj.losses.expectile.with_params(tau=tau) for tau in (0.02, 0.5, 0.98)]
     pipeline = make_pipeline(StandardScaler(), BoostedRegressor(**SMALL))
     grid = {"boostedregressor__objective": losses}
     search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, refit=False, error_score="raise")
