@@ -5,6 +5,9 @@ from hypothesis import HealthCheck, settings
 
 import jaxobj
 
+# The tests compile hundreds of small programs, which LLVM's optimiser would double the time of.
+jax.config.update("jax_disable_most_optimizations", True)
+
 settings.register_profile(
     "quick",
     max_examples=25,

@@ -96,6 +96,13 @@ def test_targets_over_nine_orders_of_magnitude(name):
     )
 
 
+def test_a_loss_that_is_exponential_on_one_side_and_linear_on_the_other():
+    def linex(margin, y):
+        return jnp.exp((margin - y) / 500) - (margin - y) / 500 - 1
+
+    assert held_out(linex, fit(linex).predict(X_new)) < held_out(linex, built_in(objective="l2"))
+
+
 def test_focal_loss_trains_through_its_negative_curvature():
     model = fit("focal", y > 3000, learning_rate=1.0, rounds=20)
     assert np.all(np.diff(model.history.train) <= 0)

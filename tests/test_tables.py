@@ -40,6 +40,9 @@ FORMS = {
     "categories": CLEAN.astype({"town": pd.CategoricalDtype(["Åre", "Oslo", "Cork", "Bath"])}),
     "index": CLEAN.set_index(rng.permutation(300) // 2),
     "decimals": CLEAN.assign(count=[v and decimal.Decimal(v) for v in COLUMNS["count"]]),
+    "spellings": CLEAN.assign(
+        town=CLEAN.town.mask(CLEAN.index > 99, CLEAN.town.str.normalize("NFD") + " ")
+    ),
     "polars": pl.DataFrame(COLUMNS),
     "polars categories": pl.DataFrame(COLUMNS).cast({"town": pl.Categorical}),
     "pyarrow": pa.table(COLUMNS),

@@ -3,6 +3,7 @@
 import datetime
 import numbers
 import re
+import unicodedata
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -47,6 +48,11 @@ def _level(value: Any) -> Any:
     if not is_number:
         return str(value)
     return int(value) if float(value).is_integer() else float(value)  # type: ignore[arg-type]
+
+
+def _key(level: Any) -> Any:
+    """Spaces around a text, and the way its accents are encoded, do not make another category."""
+    return unicodedata.normalize("NFC", level).strip() if isinstance(level, str) else level
 
 
 def _is_quantity(value: Any) -> bool:
@@ -105,7 +111,9 @@ def _find_levels(column: Any, values: list[Any], is_declared: bool) -> tuple[Any
             f"Column {column.name!r} has {len(values)} categories; the limit is "
             f"{MAX_CATEGORIES}. Drop it if it is an identifier, or merge its rare values."
         )
-    return tuple(sorted(set(map(_level, values)), key=lambda v: (isinstance(v, str), v)))
+    longest_first = sorted(map(_level, values), key=lambda level: (-len(str(level)), str(level)))
+    spellings = {_key(level): level for level in longest_first}
+    return tuple(spellings[key] for key in sorted(spellings, key=lambda k: (isinstance(k, str), k)))
 
 
 def _encode(name: str, codes: np.ndarray, values: list[Any], levels: tuple[Any, ...]) -> np.ndarray:
@@ -115,8 +123,8 @@ def _encode(name: str, codes: np.ndarray, values: list[Any], levels: tuple[Any, 
             f"Column {name!r} held categories such as {levels[0]!r} in training, but now holds "
             f"{values[0]!r}. Give it the type that it had."
         )
-    code_of = {level: code for code, level in enumerate(levels)}
-    known = [code_of.get(_level(value), np.nan) for value in values]
+    code_of = {_key(level): code for code, level in enumerate(levels)}
+    known = [code_of.get(_key(_level(value)), np.nan) for value in values]
     return np.array([*known, np.nan], np.float32)[codes]
 
 

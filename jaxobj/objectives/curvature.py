@@ -20,7 +20,7 @@ from jaxobj.objectives.search import line_search
 if TYPE_CHECKING:
     from jaxobj.objectives.objective import Objective
 
-_HELPED_SHARE, _FLAT_SHARE = 0.6, 0.01
+_HELPED_ROWS, _HELPED_SLOPE, _FLAT_ROWS = 0.6, 0.3, 0.01  # shares
 _FLAT_ENOUGH = 0.05  # of a row's slope: how near a minimum at infinity counts as reached
 PLAIN_CURVATURES = 0.05, 20  # between these, a loss keeps its own unit
 KINK_WINDOW = 0.05  # of the typical distance: what `grad` averages a kink over
@@ -56,7 +56,7 @@ def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
     """Whether the true curvature describes the loss.
 
     It must be positive nearly wherever there is a slope, and negative nowhere. And most rows,
-    each taking half of its own Newton step, must end no worse off.
+    with a fair part of the slope, must be no worse off for taking half of their own Newton step.
     """
     losses, g, h = without_cusps(*objective.evaluate(margin, Rows(rows.y)))
     full, h, eps = h, diagonal(h), np.finfo(margin.dtype).eps
@@ -72,7 +72,11 @@ def newton_is_sound(objective: Objective, margin: Array, rows: Rows) -> Array:
         rows.mean(_any_output(flags).astype(margin.dtype))
         for flags in (is_concave, is_flat, is_helped)
     )
-    return (concave == 0) & (flat <= _FLAT_SHARE) & (helped >= _HELPED_SHARE)
+    helped_slope = rows.mean(abs(g) * along_rows(is_helped, g))
+    is_enough = (helped >= _HELPED_ROWS) & jnp.all(
+        helped_slope >= _HELPED_SLOPE * rows.mean(abs(g))
+    )
+    return (concave == 0) & (flat <= _FLAT_ROWS) & is_enough
 
 
 def _slope(objective: Objective, margin: Array, y: Any) -> Array:

@@ -39,7 +39,7 @@ class Report:
 
     def __repr__(self) -> str:
         plans = {
-            "newton": "take Newton steps, and refit any leaf that would go uphill",
+            "newton": "take Newton steps",
             "search": "grow trees on a secant curvature, and set their leaves by line search",
         }
         findings = [f"Problem: {problem}" for problem in self.problems]
