@@ -71,6 +71,12 @@ def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
     return int(value)
 
 
+def member_index(index: Any, size: int) -> Any:
+    """An index into a batch, checked if it is a known integer, since JAX would clamp it."""
+    is_known = isinstance(index, int | np.integer | jax.Array) and not is_traced(index)
+    return range(size)[index] if is_known and np.ndim(index) == 0 else index
+
+
 def count_rows(array: Any, name: str) -> int:
     if array.ndim == 0:
         raise ValueError(f"`{name}` must have one entry for each row, but is a single number.")

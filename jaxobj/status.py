@@ -21,7 +21,10 @@ class Fault(enum.Enum):
 
     NONE = ""
     LABEL = "`y` is NaN or infinite in row {}. Mend the row, or give it a `sample_weight` of 0."
-    LABEL_RANGE = "`y` is outside this loss's range of labels in row {}. See the loss's docstring."
+    LABEL_RANGE = (
+        "`y` is outside this loss's range of labels in row {}. Two classes are 0 and 1, more are "
+        "0, 1, 2, …, and counts cannot be negative; the loss's docstring gives its range."
+    )
     WEIGHT = "`sample_weight` is negative or not finite in row {}. Weights must be 0 or more."
     NO_WEIGHT = "`sample_weight` is 0 in every row. At least one row must count."
     OFFSET = "`offset` is NaN or infinite in row {}. The log of a zero exposure is a common cause."
@@ -36,7 +39,7 @@ class Fault(enum.Enum):
     )
     DIVERGED = (
         "The loss or its derivatives stopped being finite in round {}. Lower `learning_rate`, "
-        "set `max_delta_step`, or use `step='auto'`."
+        "set `max_delta_step`, or look at `objective.check(y)`."
     )
     GRADIENT = "`gradient` is NaN or infinite in row {}."
     HESSIAN = "`hessian` is NaN or infinite in row {}."
@@ -58,6 +61,11 @@ class Fault(enum.Enum):
     LEARNING_RATE = "`learning_rate` must be finite and above 0."
     SUBSAMPLE = "`subsample` must be above 0 and at most 1."
     COLSAMPLE = "`colsample` must be above 0 and at most 1."
+    METRIC = "The validation score is NaN in round {}. Check `metric` and the validation rows."
+    LABEL_SIZE = (
+        "The largest `y` is above 1e16 or below 1e-16, and float32 cannot hold the gains. Rescale "
+        "the labels, or enable float64."
+    )
     VALIDATION = (
         "`validation` has a bad label, weight or offset in row {}. Its rows follow the same "
         "rules as the training rows."

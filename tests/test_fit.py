@@ -72,6 +72,17 @@ def test_weights_act_as_repeats_and_zero_removes_a_row(rng):
     assert_allclose(weighted.predict(features), repeated.predict(features), atol=1e-5)
 
 
+def test_weights_that_sum_to_one_train_like_weights_of_one():
+    assert_allclose(
+        fit(sample_weight=np.full(2000, 2.0**-11)).margin(X), fit().margin(X), atol=1e-5
+    )
+
+
+def test_an_index_past_the_last_tree_is_refused():
+    with pytest.raises(IndexError):
+        fit().trees[np.int64(20)]
+
+
 def test_a_second_label_column_and_an_offset_reach_the_validation_rows(rng):
     def loss(margin, y):
         return y["scale"] * (margin - y["value"]) ** 2 / 2
@@ -212,6 +223,15 @@ def test_divergence_names_the_round():
     [
         (dict(y=np.where(np.arange(2000) == 7, np.nan, y)), "`y` is NaN or infinite in row 7"),
         (dict(y=y[:5]), "`X` has 2000 rows, but `y` has 5"),
+        (dict(y=y * 1e19), "Rescale the labels"),
+        (dict(init="model.npz"), "use `jaxobj.load`"),
+        (dict(objective="normal", offset=y), "its own column"),
+        (dict(y={"b": y, "a": y}), "not as a dict"),
+        (
+            dict(validation=(X_new, y_new), metric=lambda m, y: np.mean(np.asarray(m))),
+            "`jax.numpy`",
+        ),
+        (dict(validation=(X_new, y_new), metric=lambda m, y: jnp.log(-abs(m))), "NaN in round 1"),
         (dict(learning_rate=0), "`learning_rate`"),
         (dict(min_child_weight=-1), "`min_child_weight`"),
         (dict(max_depth=25), "`max_depth` must be from 1 to 24"),

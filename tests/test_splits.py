@@ -185,6 +185,7 @@ def test_regularizers_compile_nothing(compilations):
         (dict(gradient=[1], hessian=[1]), "`gradient` has 1 rows, but `X` has 2"),
         (dict(gradient=[1, np.nan]), "`gradient` .* row 1"),
         (dict(gradient=[1e30, -1e30]), "overflow"),
+        (dict(gradient=[3e30, 1e30]), "overflow"),
         (dict(reg_lambda=-1), "`reg_lambda`"),
         (dict(gamma=[1, 2]), "`gamma` must be one number"),
         (dict(node=[0, 1]), "together"),

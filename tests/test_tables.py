@@ -75,6 +75,31 @@ def test_columns_match_by_name_and_categories_by_value(model):
     assert model.feature_names == tuple(COLUMNS)
 
 
+def test_a_warm_start_learns_new_categories(model):
+    moved = CLEAN.assign(town=CLEAN.town.replace({"Cork": "Oslo"}))
+    labels = y + 7 * (moved.town == "Oslo")
+    assert_allclose(
+        jaxobj.fit("squared_error", moved, labels, init=model, learning_rate=0.5).predict(moved),
+        labels,
+        atol=0.1,
+    )
+
+
+def test_options_follow_names_that_are_integers_or_an_index():
+    binned = jaxobj.bin_features(pd.DataFrame([[0, 0], [1, 0]], columns=[1, 0]), categorical=[0])
+    assert binned.schema.categorical == (False, True)
+    signs = pd.Series({"0": 0, "1": 1})
+    assert not jaxobj.grow_tree(binned, [-1, 1], [1, 1], monotone=signs, max_depth=1).gain.any()
+
+
+def test_validation_labels_match_by_name():
+    labels = pd.DataFrame({"u": y, "b": y + 100})
+    model = jaxobj.fit(
+        "squared_error", CLEAN, labels, rounds=2, validation=(CLEAN, labels[["b", "u"]])
+    )
+    assert_allclose(model.history.validation, model.history.train, rtol=1e-4)
+
+
 def test_numbers_named_as_categories_match_by_value():
     binned = jaxobj.bin_features(pd.DataFrame({"zip": [90210, 10001]}), categorical=["zip"])
     assert_array_equal(

@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj.arrays import along_rows, require_rows, scalar, whole_number
+from jaxobj.arrays import along_rows, floats, require_rows, scalar, whole_number
 from jaxobj.boosting.assembly import join_history, join_trees
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rounds import Problem, State, begin
 from jaxobj.boosting.validation import read_validation
 from jaxobj.data.binning import BinnedData, bin_values
-from jaxobj.data.features import match_features
+from jaxobj.data.features import match_features, with_new_categories
+from jaxobj.data.schema import column_position
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.losses import as_objective
 from jaxobj.memory import require_memory
+from jaxobj.objectives.objective import Objective
 from jaxobj.pytree import is_traced
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import Channels
@@ -76,12 +78,13 @@ def fit(
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
     if validation is None and (metric is not None or patience is not None):
         raise ValueError("`metric` and `patience` need `validation=(X, y)`.")
+    init = None if init is None else _read_init(init, objective)
     rows, shape = objective.read(y, sample_weight, offset, init and init.intercept.shape)
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
     require_rows(data.codes, "X", len(rows), "y")
     channels = Channels(int(np.prod(shape)), objective.hessian == "full" and shape != ())
     if validation is not None:
-        validation = read_validation(validation, metric, objective, data, shape, offset is not None)
+        validation = read_validation(validation, metric, objective, data, shape, rows)
     problem = Problem(
         objective=objective,
         data=data.anonymous(),
@@ -100,16 +103,31 @@ def fit(
     return _train(problem, rounds, init, values, data, progress)
 
 
+def _read_init(init: Any, objective: Objective) -> Model:
+    if not isinstance(init, Model):
+        raise TypeError(f"`init` must be a `Model`, not {init!r}. For a file, use `jaxobj.load`.")
+    init.require_single("init")
+    if init.has_link and objective.link is None:
+        raise ValueError(f"`init` was trained with a link, but `{objective.name}` has none.")
+
+    def in_working_precision(array: Any) -> Any:
+        return floats(array, "init") if array.dtype.kind == "f" else array
+
+    return jax.tree.map(in_working_precision, dataclasses.replace(init, objective=None))
+
+
 def _read_features(
     X: Any, max_bins: Any, categorical: Any, weight: Any, init: Model | None
 ) -> tuple[BinnedData, Any]:
     """The binned features and, for a warm start, the values that the earlier trees will see."""
     if init is None:
         return as_binned(X, max_bins, categorical, weight), None
-    init.require_single("init")
     if isinstance(X, BinnedData):
         return as_binned(X, max_bins, categorical), read_rows_to_predict(X, init.trees).values()
-    schema = init.trees.schema
+    schema = with_new_categories(X, init.trees.schema)
+    for key in () if categorical is None else np.atleast_1d(np.array(categorical, object)):
+        if not schema.categorical[column_position(key, schema.names, len(schema), "categorical")]:
+            raise ValueError(f"`categorical` names {key!r}, which `init` treats as numbers.")
     values = match_features(X, schema)
     data = bin_values(values, schema, 256 if max_bins is None else max_bins, weight)
     return data, with_rows_on(data.shards, schema.to_working(values))
@@ -124,6 +142,8 @@ def _read_sampling(subsample: Any, colsample: Any, key: Any) -> dict[str, Any]:
         return {**shares, "key": None}
     if key is None:
         raise ValueError("`subsample` and `colsample` need `key=`, such as `jax.random.key(0)`.")
+    if not isinstance(key, int | np.integer | np.ndarray | jax.Array):
+        raise TypeError(f"`key` must be a JAX key or an integer seed, not {key!r}.")
     return {**shares, "key": jax.random.key(key) if isinstance(key, int | np.integer) else key}
 
 
@@ -151,11 +171,11 @@ def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
 def _train(
     problem: Problem, rounds: int, init: Model | None, values: Any, data: BinnedData, progress: bool
 ) -> Model:
-    earlier = init and dataclasses.replace(init, objective=None, trees=init.trees.anonymous())
+    earlier = init and dataclasses.replace(init, trees=init.trees.anonymous())
     problem, values = jax.tree.map(_on_device, (problem, values))
-    rows, sample, validation, intercept, state = begin(problem, earlier, values)
+    screened, intercept, state = begin(problem, earlier, values)
     raise_if_known(state.status)
-    problem = dataclasses.replace(problem, rows=rows, sample=sample, validation=validation)
+    problem = dataclasses.replace(problem, **screened)
     xp: Any = jnp if is_traced(problem, state) else np
     if xp is jnp:
         state, (trees, history) = scan_rounds(problem, state, rounds)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.arrays import constant, whole_number
+from jaxobj.arrays import constant, member_index, whole_number
 from jaxobj.boosting.step import STEPS, Auto
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives.objective import Objective
@@ -94,8 +94,7 @@ class Model:
         """One model of a batch."""
         if np.ndim(self.best_round) == 0:
             raise TypeError("Only a batch of models can be indexed. For a tree, use `trees[i]`.")
-        if isinstance(index, int):
-            index = range(len(self.best_round))[index]  # JAX would clamp it
+        index = member_index(index, len(self.best_round))
         return jax.tree.map(lambda x: x[index], self)
 
     def __repr__(self) -> str:

@@ -9,7 +9,15 @@ from jax import Array, lax
 
 from jaxobj.boosting.model import History, Model
 from jaxobj.boosting.refit import Position
-from jaxobj.boosting.step import Auto, Round, Step, auto_step, first_look, newton_step
+from jaxobj.boosting.step import (
+    Auto,
+    Round,
+    Step,
+    auto_step,
+    first_look,
+    for_small_weights,
+    newton_step,
+)
 from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
 from jaxobj.objectives.curvature import has_no_slope, without_cusps
@@ -18,7 +26,7 @@ from jaxobj.objectives.objective import Objective, derivative_status
 from jaxobj.objectives.rows import Rows
 from jaxobj.pytree import pytree, static
 from jaxobj.splits.newton import Regularizers
-from jaxobj.status import Fault, Status, first_fault, flag
+from jaxobj.status import Fault, Status, fine, first_fault, flag
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.predict import walk
 from jaxobj.trees.tree import Tree
@@ -75,6 +83,14 @@ def _margin_from(init: Model | None, intercept: Array, values: Any, rows: Rows) 
     return margin + walk(values, len(rows), rows.shards, init.trees, len(init.trees.left))
 
 
+def _scale_status(rows: Rows) -> Status:
+    """Gains are squares, which float32 holds only for labels of a moderate size."""
+    if getattr(rows.y, "dtype", None) != jnp.float32:
+        return fine()
+    size = jnp.max(jnp.where(jnp.isfinite(rows.y), abs(rows.y), 0))
+    return flag(Fault.LABEL_SIZE, (size > 1e16) | ((size > 0) & (size < 1e-16)))
+
+
 def _start_status(
     is_auto: bool, objective: Objective, margin: Array, rows: Rows, sample: Any
 ) -> Status:
@@ -88,8 +104,8 @@ def _start_status(
 
 
 @jax.jit
-def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any, Any, Array, State]:
-    """The screened rows, their sample, the screened validation, the intercept and the state.
+def begin(problem: Problem, init: Model | None, values: Any) -> tuple[dict[str, Any], Array, State]:
+    """The fields of `problem` that change once its values are seen, the intercept and the state.
 
     A warm start continues from `init`, and needs the training rows' `values`.
     """
@@ -101,7 +117,12 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
         intercept = find_intercept(objective, rows, intercept)
     margin = _margin_from(init, intercept, values, rows)
     frozen: Any = lax.stop_gradient((objective, margin, rows, sample))
-    statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, *frozen)]
+    statuses = [
+        problem.option_status(),
+        row_status,
+        _scale_status(rows),
+        _start_status(problem.is_auto, *frozen),
+    ]
     auto = None
     if problem.is_auto and not objective.couples_rows:
         auto = (init and init.auto) or first_look(frozen[0], frozen[1], frozen[3])
@@ -116,7 +137,8 @@ def begin(problem: Problem, init: Model | None, values: Any) -> tuple[Rows, Any,
     status = first_fault(*statuses, *([] if init is None else [init.status]))
     position = Position(margin, objective.row_losses(margin, rows))
     state = State(position, held_out, auto, done, done, best_score, ~status.ok, status)
-    return rows, sample, validation, intercept, state
+    rules = problem.rules if auto is None else for_small_weights(problem.rules, rows.weight)
+    return dict(rows=rows, sample=sample, validation=validation, rules=rules), intercept, state
 
 
 def _draw(problem: Problem, index: Array) -> tuple[Array | None, Array | None]:
@@ -176,13 +198,15 @@ def _validate(
     score = validation.score(margin)
     is_best = ~state.is_stopped & (score < state.best_score)
     best_round = jnp.where(is_best, state.rounds, state.best_round)
+    is_nan = ~state.is_stopped & jnp.isnan(score)
     is_stale = problem.patience is not None and state.rounds - best_round >= problem.patience
     return dataclasses.replace(
         state,
         validation_margin=margin,
+        status=first_fault(state.status, flag(Fault.METRIC, is_nan, state.rounds)),
         best_round=best_round,
         best_score=jnp.where(is_best, score, state.best_score),
-        is_stopped=state.is_stopped | is_stale,
+        is_stopped=state.is_stopped | is_stale | is_nan,
     ), score
 
 

@@ -67,6 +67,17 @@ def first_look(objective: Objective, margin: Array, sample: tuple[Rows, Array]) 
     return Auto(jnp.array(True), unit, jnp.full_like(unit, jnp.nan))
 
 
+def for_small_weights(rules: Regularizers, weight: Array | None) -> Regularizers:
+    """Weights far below 1, such as those that sum to 1, are shares and not counts of rows."""
+    if weight is None:
+        return rules
+    mean = lax.stop_gradient(weight.sum() / (weight > 0).sum())
+    unit = jnp.where(mean < curvature.PLAIN_CURVATURES[0], mean, 1)
+    return dataclasses.replace(
+        rules, reg_lambda=unit * rules.reg_lambda, min_child_weight=unit * rules.min_child_weight
+    )
+
+
 def newton_step(at: Round, *, is_safe: bool) -> Step:
     """The textbook step.
 

@@ -63,6 +63,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         },
     }
     target = Path(path).resolve()
+    target.parent.resolve(strict=True)  # so that an error names the folder, and not the draft
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         with open(draft, "wb") as file:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -36,12 +38,17 @@ class Validation:
         rows, function = self.rows, self.function
         if function is None:
             return rows.mean_of_weighted(self.objective.row_losses(margin, rows))
-        if rows.weight is not None and "sample_weight" in inspect.signature(function).parameters:
-            return jnp.asarray(function(margin, rows.y, sample_weight=rows.weight), margin.dtype)
-        score = jnp.asarray(function(margin, rows.y), margin.dtype)
+        takes_weights = (
+            rows.weight is not None and "sample_weight" in inspect.signature(function).parameters
+        )
+        weights = {"sample_weight": rows.weight} if takes_weights else {}
+        try:
+            score = jnp.asarray(function(margin, rows.y, **weights), margin.dtype)
+        except jax.errors.TracerArrayConversionError as error:
+            raise TypeError("`metric(margin, y)` must be written with `jax.numpy`.") from error
         if score.shape == (len(rows),):
             return rows.mean(score)
-        if score.ndim or rows.weight is not None:
+        if score.ndim or (rows.weight is not None and not takes_weights):
             raise ValueError(
                 "`metric(margin, y)` must return one number for each row, or a single number; in "
                 "that case weighted validation rows need it to take `sample_weight` too."
@@ -66,7 +73,7 @@ def read_validation(
     objective: Objective,
     data: BinnedData,
     shape: tuple[int, ...],
-    has_offset: bool,
+    training: Rows,
 ) -> Validation:
     extras = validation[2] if isinstance(validation, tuple | list) and len(validation) == 3 else {}
     is_well_formed = isinstance(validation, tuple | list) and len(validation) in (2, 3)
@@ -78,12 +85,17 @@ def read_validation(
         raise TypeError(
             "`validation` must be `(X, y)` or `(X, y, dict(sample_weight=…, offset=…))`."
         )
-    if has_offset and extras.get("offset") is None:
+    if training.offset is not None and extras.get("offset") is None:
         raise ValueError("Training has an `offset`, so pass `validation=(X, y, dict(offset=…))`.")
     is_loss = isinstance(metric, str | Objective)
     scorer = as_objective(metric) if is_loss else objective
     values, shards = _values(validation[0], data)
     rows, _ = scorer.read(validation[1], extras.get("sample_weight"), extras.get("offset"), shape)
+    if isinstance(training.y, OrderedDict) and isinstance(
+        rows.y, OrderedDict
+    ):  # tables match by name
+        for name in filter(rows.y.__contains__, training.y):
+            rows.y.move_to_end(name)
     require_rows(values, "validation[0]", len(rows), "validation[1]")
     values, rows = with_rows_on(shards, (values, dataclasses.replace(rows, shards=shards)))
     return Validation(values, rows, scorer, None if is_loss else metric)

@@ -31,8 +31,8 @@ def _matrix(X: Any) -> Any:
     values = numbers(X, "X")
     if values.ndim != 2 or values.shape[1] == 0:
         raise ValueError(
-            f"`X` must have shape (rows, features), not {values.shape}. Use `X[:, None]` for one "
-            "feature, or `X[None]` for one row."
+            f"`X` must have shape (rows, features), not {values.shape}. For one feature use "
+            "`X[:, None]` or a series' `to_frame()`, and for one row `X[None]`."
         )
     return values
 
@@ -70,7 +70,7 @@ def _with_origins(values: Any, schema: Schema, steps: int) -> Schema:
 
 def learn_features(X: Any, categorical: Any, max_bins: int | None) -> tuple[Any, Schema]:
     """Training values, not yet passed through `schema.to_working`, and their schema."""
-    if isinstance(categorical, str | int):
+    if isinstance(categorical, str | int | np.integer):
         categorical = [categorical]
     categorical = () if categorical is None else tuple(categorical)
     if (table := _table(X)) is not None:
@@ -85,6 +85,15 @@ def learn_features(X: Any, categorical: Any, max_bins: int | None) -> tuple[Any,
         schema = Schema(None, flags, (None,) * count, (0,) * count)
     rows = count_rows(values, "X")
     return values, _with_origins(values, schema, max(4096, 16 * (max_bins or rows)))
+
+
+def with_new_categories(X: Any, schema: Schema) -> Schema:
+    """`schema`, with codes for the categories that only `X` has."""
+    if (table := _table(X)) is None:
+        return schema
+    from jaxobj.data.tables import extend_levels
+
+    return dataclasses.replace(schema, levels=extend_levels(table, schema))
 
 
 def match_features(X: Any, schema: Schema) -> Any:

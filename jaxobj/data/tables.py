@@ -1,6 +1,7 @@
 """pandas, Polars and PyArrow tables as a matrix of numbers."""
 
 import datetime
+import decimal
 import numbers
 import re
 import unicodedata
@@ -44,14 +45,16 @@ def _factorize(column: Any) -> tuple[np.ndarray, list[Any]]:
 
 def _level(value: Any) -> Any:
     """A category as something that a saved model can hold. 1, 1.0 and True are one category."""
-    is_number = isinstance(value, numbers.Real | np.bool_)
+    is_number = isinstance(value, numbers.Real | np.bool_ | decimal.Decimal)
     if not is_number:
         return str(value)
     return int(value) if float(value).is_integer() else float(value)  # type: ignore[arg-type]
 
 
 def _key(level: Any) -> Any:
-    """Spaces around a text, and the way its accents are encoded, do not make another category."""
+    """Spaces around a text, its Unicode form and a float's width do not make another category."""
+    if isinstance(level, float):
+        return float(np.float32(level))
     return unicodedata.normalize("NFC", level).strip() if isinstance(level, str) else level
 
 
@@ -135,7 +138,10 @@ def _matrix(columns: list[np.ndarray]) -> np.ndarray:
 def _names(table: Any) -> tuple[str, ...]:
     if not table.columns:
         raise ValueError("`X` has no columns.")
-    return tuple(map(str, table.columns))
+    names = tuple(map(str, table.columns))
+    if len(set(names)) < len(names):
+        raise ValueError(f"Two columns of `X` have the same name as text: {list(table.columns)}.")
+    return names
 
 
 def learn_table(table: Any, categorical: tuple[Any, ...]) -> tuple[np.ndarray, Schema]:
@@ -157,8 +163,7 @@ def learn_table(table: Any, categorical: tuple[Any, ...]) -> tuple[np.ndarray, S
     return _matrix(columns), Schema(names, is_categorical, tuple(all_levels), (0,) * len(names))
 
 
-def match_table(table: Any, schema: Schema) -> np.ndarray:
-    """New rows: columns are matched by name, and categories by value."""
+def _matching_columns(table: Any, schema: Schema) -> list[Any]:
     columns = list(table.iter_columns())
     if schema.names is not None:
         by_name = dict(zip(_names(table), columns, strict=True))
@@ -167,7 +172,24 @@ def match_table(table: Any, schema: Schema) -> np.ndarray:
         columns = [by_name[name] for name in schema.names]
     elif len(columns) != len(schema):
         raise ValueError(f"`X` has {len(columns)} columns, but training had {len(schema)}.")
+    return columns
+
+
+def match_table(table: Any, schema: Schema) -> np.ndarray:
+    """New rows: columns are matched by name, and categories by value."""
+    pairs = zip(_matching_columns(table, schema), schema.levels, strict=True)
     return _matrix([
         _quantities(column) if levels is None else _encode(column.name, *_factorize(column), levels)
-        for column, levels in zip(columns, schema.levels, strict=True)
+        for column, levels in pairs
     ])  # fmt: skip
+
+
+def extend_levels(table: Any, schema: Schema) -> tuple[tuple[Any, ...] | None, ...]:
+    """Each column's categories, followed by the table's new ones."""
+
+    def extended(column: Any, levels: tuple[Any, ...]) -> tuple[Any, ...]:
+        known, found = set(map(_key, levels)), _find_levels(column, _factorize(column)[1], True)
+        return levels + tuple(level for level in found or () if _key(level) not in known)
+
+    pairs = zip(_matching_columns(table, schema), schema.levels, strict=True)
+    return tuple(None if levels is None else extended(column, levels) for column, levels in pairs)

@@ -14,6 +14,8 @@ from jaxobj.objectives.rows import Rows
 
 def as_vector(y: Any) -> Array:
     """One row's labels; a table's columns, in their order."""
+    if type(y) is dict:  # JAX sorts its keys, so the outputs would be in a surprising order
+        raise TypeError("This loss takes its labels as an array or a table, not as a dict.")
     leaves = jax.tree.leaves(y)
     return jnp.asarray(y) if leaves[0] is y else jnp.stack(leaves)
 

@@ -23,7 +23,7 @@ from jaxobj.objectives.search import backtrack, line_search, minimiser_shift, so
 if TYPE_CHECKING:
     from jaxobj.objectives.objective import Objective
 
-_MOST_STEPS = 50
+_MOST_STEPS, _PATIENCE = 50, 8
 _LABELS_TRIED = 128
 
 
@@ -75,6 +75,9 @@ def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> A
         step = -solve_symmetric(jax.hessian(loss)(value, sample), g)
         promised, after = -(g * step).sum() / 2, loss(value + step)
         is_kept = (promised > 0) & (abs(before - after - promised) <= promised / 2 + noise)
+
+        # Far out on an exponential it keeps them too, but only a step of fixed length at a time.
+        is_kept &= (promised <= noise) | (count % _PATIENCE != _PATIENCE - 1)
 
         def search() -> tuple[Array, Array]:
             step = _search_step(loss, value, g, before + noise)

@@ -36,6 +36,10 @@ class _Name:
 def by_name(value: Any) -> Any:
     """`value` or, for a library's jitted function such as `jax.nn.sigmoid`, a reference to it."""
     path = getattr(value, "__qualname__", "")
-    if inspect.isfunction(value) or not path or _look_up(value, path) is not value:
+    found = _look_up(value, path)
+    if inspect.isfunction(value):  # a worker process sends back a copy of a function in __main__
+        is_copy = "<locals>" not in path and getattr(found, "__code__", None) == value.__code__
+        return found if is_copy else value
+    if not path or found is not value:
         return value
     return _Name(f"{value.__module__}:{path}")

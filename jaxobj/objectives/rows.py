@@ -29,10 +29,7 @@ class Rows:
         return len(jax.tree.leaves(self.y)[0])
 
     def shifted(self, margin: Array) -> Array:
-        """`margin`, plus the offset. A `[rows]` offset moves every output."""
-        if self.offset is None:
-            return margin
-        return margin + (along_rows(self.offset, margin) if self.offset.ndim == 1 else self.offset)
+        return margin if self.offset is None else margin + self.offset
 
     def at_constant(self, value: Array) -> Array:
         margin = jnp.broadcast_to(value, (len(self), *value.shape))
@@ -113,8 +110,11 @@ def read_offset(offset: Any, rows: int, reference: str, shape: tuple[int, ...]) 
         return None
     offset = floats(offset, "offset")
     require_rows(offset, "offset", rows, reference)
-    if offset.shape[1:] not in ((), shape):
-        raise ValueError(f"`offset` must have shape {(rows, *shape)}, not {offset.shape}.")
+    if offset.shape[1:] != shape:
+        raise ValueError(
+            f"`offset` must have the margin's shape {(rows, *shape)}, not {offset.shape}. With "
+            "several outputs give each its own column, of zeros for one that should not move."
+        )
     return offset
 
 

@@ -136,7 +136,7 @@ class Search:
         gain = jnp.where(
             pick.gain > -jnp.inf, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf
         )
-        gain = jnp.where((gain > 0) & (gain <= rounding_gain(whole, self.rules, parent)), 0, gain)
+        gain = jnp.where((gain > 0) & (gain < rounding_gain(whole, self.rules, parent)), 0, gain)
         children = below + missing * missing_left, above + missing * ~missing_left
         family = self.channels.unpack(jnp.concatenate([*children, total], axis=1))
         weights, covers = leaf_weight(family, self.rules, self.bounds), cover(family, self.rules)

@@ -1,6 +1,5 @@
 """Monotone constraints. Each node's weight stays in an interval that its ancestors have left it."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ def read_monotone(monotone: Any, schema: Schema, is_full: bool) -> Array | None:
     """−1, 0 or 1 for each feature, from a sequence of those or from a dict by name or position."""
     if monotone is None:
         return None
-    if isinstance(monotone, Mapping):
+    if hasattr(monotone, "items"):
         given = {
             column_position(k, schema.names, len(schema), "monotone"): v
             for k, v in monotone.items()

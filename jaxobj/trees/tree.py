@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj.arrays import member_index
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh
@@ -49,8 +50,7 @@ class Tree:
         """One of several stacked trees."""
         if self.left.ndim == 1:
             raise TypeError("Only stacked trees can be indexed. For a node, index a field.")
-        if isinstance(index, int):
-            index = range(len(self.left))[index]  # JAX would clamp it
+        index = member_index(index, len(self.left))
         return jax.tree.map(lambda x: x[index], self)
 
     @any_mesh
