@@ -25,10 +25,10 @@ def _across_the_batch(size: int, is_batched: Any, condition: Array) -> tuple[Arr
 def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     """Like `lax.cond`, but under `vmap` it runs `compute` only if some member needs it."""
 
-    def chosen() -> T:
-        return jax.tree.map(functools.partial(jnp.where, condition), compute(), otherwise)
+    def chosen(result: T) -> T:  # both branches select, so `shard_map` gives them the same type
+        return jax.tree.map(functools.partial(jnp.where, condition), result, otherwise)
 
-    return lax.cond(_in_any_member(condition), chosen, lambda: otherwise)
+    return lax.cond(_in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

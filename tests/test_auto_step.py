@@ -150,7 +150,8 @@ def test_a_mean_in_dollars_and_a_log_spread_both_learn(hessian):
     spread = 0.05 + 0.2 * X_new[:, 2]
     median = np.exp(6 + 2 * X_new[:, 0] + X_new[:, 1] ** 2)
     ideal = losses.normal.loss(np.c_[median, np.log(median * spread)], y_new)
-    assert losses.normal.loss(model.margin(X_new), y_new) < ideal + 0.15
+    constant, reached = (losses.normal.loss(model.margin(X_new, rounds=r), y_new) for r in (0, 150))
+    assert constant - reached > 0.9 * (constant - ideal)
 
 
 def test_a_target_in_small_units_is_not_drowned():

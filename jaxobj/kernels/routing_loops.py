@@ -55,6 +55,20 @@ def encode(task: int, tasks: int, arrays: Any) -> None:
 
 
 @register_jitable
+def _list_at_root_first(node: Any, listed: Any) -> int:
+    """The usual case, without a branch. Returns how many rows are at the root."""
+    at = 0
+    for row in range(len(node)):
+        listed[uint64(at)] = row
+        at += node[row] == 0
+    at_root, row = at, 0
+    while at < len(node):
+        listed[uint64(at)] = row
+        at, row = at + (node[uint64(row)] != 0), row + 1
+    return at_root
+
+
+@register_jitable
 def list_rows(task: int, tasks: int, arrays: Any) -> None:
     """Sort rows by `node`. With no `node` array every row is at the root."""
     sizes, node, order, spans, _ = arrays
@@ -67,6 +81,8 @@ def list_rows(task: int, tasks: int, arrays: Any) -> None:
             ends[0] = ends[1] = count
             for row in range(count):
                 listed[uint64(row)] = row
+        elif roots == 1:
+            ends[0] = _list_at_root_first(own, listed)
         else:
             for row in range(count):
                 ends[1 + (own[row] if 0 <= own[row] < roots else roots)] += 1

@@ -38,10 +38,9 @@ _traced_shards: contextvars.ContextVar[Mapping[int, RowShards]] = contextvars.Co
 
 
 def _sharding(array: Any) -> NamedSharding | None:
-    if not isinstance(array, jax.Array):
-        return None
-    sharding = jax.typeof(array).sharding if is_traced(array) else array.sharding
-    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+    is_tracer = isinstance(array, jax.core.Tracer)
+    sharding = getattr(jax.typeof(array) if is_tracer else array, "sharding", None)
+    return sharding if type(sharding) is NamedSharding and not sharding.mesh.empty else None
 
 
 def _automatic(mesh: Any) -> Any:
@@ -86,9 +85,7 @@ def any_mesh(function: F) -> F:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if jax.device_count() == 1:
-            return function(*arguments, **keywords)
-        leaves = [leaf for leaf in jax.tree.leaves((arguments, keywords)) if _sharding(leaf)]
+        leaves = list(filter(_sharding, jax.tree.leaves((arguments, keywords))))
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
         mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
         if mesh is None:

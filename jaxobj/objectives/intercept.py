@@ -65,13 +65,16 @@ def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> A
     def loss(flat: Array, rows: Rows = rows) -> Array:
         return _mean_loss(objective, rows, flat.reshape(start.shape))
 
+    def total(flat: Array) -> Array:  # unlike the mean's, its slope is exactly 0 on a flat floor
+        return objective.row_losses(rows.at_constant(flat.reshape(start.shape)), rows).sum()
+
     def improve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         count, stalls, value = state
         losses, g, _ = without_cusps(
             *objective.evaluate(rows.at_constant(value.reshape(start.shape)), rows)
         )
-        before, size, g = map(rows.mean_of_weighted, (losses, abs(losses), g.reshape(len(g), -1)))
-        noise = 8 * np.finfo(value.dtype).eps * size
+        rounding = 8 * np.finfo(value.dtype).eps * abs(losses)
+        before, noise, g = map(rows.mean_of_weighted, (losses, rounding, g.reshape(len(g), -1)))
         step = -solve_symmetric(jax.hessian(loss)(value, sample), g)
         promised, after = -(g * step).sum() / 2, loss(value + step)
         is_kept = (promised > 0) & (abs(before - after - promised) <= promised / 2 + noise)
@@ -80,7 +83,7 @@ def _minimise(objective: Objective, rows: Rows, sample: Rows, start: Array) -> A
         is_kept &= (promised <= noise) | (count % _PATIENCE != _PATIENCE - 1)
 
         def search() -> tuple[Array, Array]:
-            step = _search_step(loss, value, g, before + noise)
+            step = _search_step(total, value, g, (losses + rounding).sum())
             return step, loss(value + step)
 
         step, after = only_if(~(is_kept & jnp.isfinite(after)), search, (step, after))

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 
 from jaxobj.arrays import floats
-from jaxobj.data.tables import as_table
 from jaxobj.kernels.sharding import row_shards
 from jaxobj.objectives.coupled.report import check_coupled
 from jaxobj.objectives.objective import Objective, derivative_status, objective
@@ -103,6 +102,8 @@ class Coupled(Objective):
         return self.evaluate(margin, rows)[1:]
 
     def _named_columns(self, y: Any) -> dict[str, Any]:
+        from jaxobj.data.tables import as_table  # it loads narwhals, which is slow
+
         table = None if isinstance(y, Mapping) else as_table(y)
         if table is not None:
             y = {column.name: column.to_numpy() for column in table.iter_columns()}
