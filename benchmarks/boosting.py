@@ -145,14 +145,14 @@ def cross_validation():
 
 
 _PROCESS = """
-import json, resource, time
+import json, time
 import numpy as np
 from benchmarks.datasets import synthetic
 X, y = synthetic({rows}, 28)
 y = (y > 0).astype(np.float32)
 started = time.perf_counter()
 {fit}
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+peak = 1024 * int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 print(json.dumps([time.perf_counter() - started, peak - X.nbytes - y.nbytes]))
 """
 
@@ -202,4 +202,5 @@ def main():
     step_rules()
     prediction()
     cross_validation()
-    new_process()
+    if sys.platform == "linux":
+        new_process()

@@ -302,7 +302,7 @@ def many_classes():
         fit = functools.partial(
             jaxobj.fit, "softmax", jaxobj.bin_features(X), y, progress=False, **options
         )
-        scores = np.asarray(fit(rounds=800, validation=(X_test, y_test)).history.validation)
+        scores = np.asarray(fit(rounds=120, validation=(X_test, y_test)).history.validation)
         rounds = int(np.argmax(scores <= max(target, scores.min()))) + 1
         elapsed = race({"ours": functools.partial(fit, rounds=rounds)}, repeats=1)["ours"].later
         row(f"jaxobj, {label}", rounds, f"{scores[rounds - 1]:.4f}", duration(elapsed))

@@ -54,13 +54,13 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def model():
-    return jaxobj.fit("squared_error", CLEAN, y, learning_rate=0.5, monotone={"count": 1})
+    return jaxobj.fit("squared_error", CLEAN, y, learning_rate=0.5)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_table_reads_the_same(model, form):
     assert_array_equal(jaxobj.bin_features(FORMS[form]).codes, EXPECTED)
-    assert_allclose(model.predict(FORMS[form]), y, atol=0.1)
+    assert_allclose(model.predict(FORMS[form]), y, atol=0.02)
 
 
 def test_columns_match_by_name_and_categories_by_value(model):

@@ -78,9 +78,13 @@ def _run(call: _Call, kernel: Kernel, *leaves: Array) -> Any:
         merged = (a if b is None else b for a, b in zip(leaves, own, strict=True))
         return _run(inner, kernel, *merged)
 
-    # A CPU runs the members in turn, so that each does only its own work, in its own cache.
-    together = max(1, min(size, _BATCH_BYTES // call.footprint)) if kernel.fixed_trips else None
-    return jax.lax.map(member, mapped, batch_size=together)
+    if not kernel.fixed_trips:  # a CPU takes the members in turn, each in its own cache
+        return jax.lax.map(member, mapped)
+    fitting = max(1, min(size, _BATCH_BYTES // call.footprint))
+    together = max(count for count in range(1, fitting + 1) if size % count == 0)
+    groups = jax.tree.map(lambda x: x.reshape(size // together, together, *x.shape[1:]), mapped)
+    results = jax.lax.map(jax.vmap(member), groups)
+    return jax.tree.map(lambda x: x.reshape(size, *x.shape[2:]), results)
 
 
 def _plain(aval: Any) -> Any:

@@ -109,7 +109,7 @@ def _store(raw: Any, start: int, planned: Any, level: Any, parents: Any, pool: A
 @register_jitable
 def _sum_nodes(add_rows: Any, bins_at: Any, task: int, tasks: int, arrays: Any) -> None:
     """Store the small nodes, and leave parts of the large ones in `partial[1 + entry + task]`."""
-    starts, widths, level, parents, order, spans, codes, g, h, pool, partial = arrays
+    filled_at, starts, widths, level, parents, order, spans, codes, g, h, pool, partial = arrays
     plan, rows = _plan(level, parents, spans), np.zeros(_BATCH + AHEAD, np.uint32)
     group = max(1, _CACHED_BYTES * len(starts) // partial.strides[0])
     for entry in range(len(plan) - 1):
@@ -120,7 +120,7 @@ def _sum_nodes(add_rows: Any, bins_at: Any, task: int, tasks: int, arrays: Any) 
             continue
         sums = partial[0 if is_small else 1 + entry + task]
         for f in range(low, high):
-            clear(sums[starts[f] : starts[f] + widths[f]])
+            clear(sums[filled_at[f] : filled_at[f] + widths[f]])
         for start in range(first, last, _BATCH):
             count = _gather(
                 rows, order, spans, plan[entry, _NODE], start, min(last, start + _BATCH)
@@ -129,7 +129,7 @@ def _sum_nodes(add_rows: Any, bins_at: Any, task: int, tasks: int, arrays: Any) 
                 add_rows(sums, rows[: count + AHEAD], codes, bins_at, f, min(high, f + group), g, h)
         for f in range(low, high if is_small else low):
             _store(
-                sums[starts[f] : starts[f] + widths[f]],
+                sums[filled_at[f] : filled_at[f] + widths[f]],
                 starts[f],
                 plan[entry],
                 level,
@@ -156,7 +156,7 @@ def sum_vectors(task: int, tasks: int, arrays: Any) -> None:
 @register_jitable
 def merge_parts(task: int, tasks: int, arrays: Any) -> None:
     """Add up and store the large nodes."""
-    starts, widths, level, parents, spans, partial, pool = arrays
+    filled_at, starts, widths, level, parents, spans, partial, pool = arrays
     plan, merged = _plan(level, parents, spans), np.empty(partial.shape[1:])
     for entry in range(len(plan) - 1):
         is_large = plan[entry, _START] < plan[entry + 1, _START]
@@ -166,7 +166,7 @@ def merge_parts(task: int, tasks: int, arrays: Any) -> None:
             for summer in range(level[_TASKS]):
                 first, last = _part(plan, entry, summer, level[_TASKS])
                 if first < last:
-                    _accumulate(partial[1 + entry + summer, starts[f] :].ravel(), raw.ravel())
+                    _accumulate(partial[1 + entry + summer, filled_at[f] :].ravel(), raw.ravel())
             _store(raw, starts[f], plan[entry], level, parents, pool)
 
 

@@ -144,13 +144,15 @@ class _NativeHistograms(Histograms):
             tasks,
             _SMALL_ROWS_PER_FEATURE * len(starts),
         )
+        filled_at = row_loops.staggered(starts)
         is_regular = np.array_equal(starts, np.arange(0, bins, 256))
         pairs = histogram_loops.sum_pairs_of_256_bins if is_regular else histogram_loops.sum_pairs
-        scratch: list[Any] = [((1 + most + tasks, bins, lanes), np.float64)]
+        scratch: list[Any] = [((1 + most + tasks, row_loops.staggered(bins), lanes), np.float64)]
         pool, partial = launch(
             pairs if lanes == 2 else histogram_loops.sum_vectors,
             tasks,
             [
+                filled_at,
                 starts,
                 widths,
                 level,
@@ -168,7 +170,7 @@ class _NativeHistograms(Histograms):
             (pool,) = launch(
                 histogram_loops.merge_parts,
                 _tasks(len(self.codes.by_row)),
-                [starts, widths, level, parents, self.spans, partial],
+                [filled_at, starts, widths, level, parents, self.spans, partial],
                 updates=[pool],
             )
         return dataclasses.replace(

@@ -13,10 +13,20 @@ AHEAD = 16  # rows between a prefetch and its use
 
 
 @register_jitable
+def staggered(start: Any) -> Any:
+    """Where a feature's bins start while they are filled.
+
+    At an even stride, the busy bins of binary or mostly missing features would all compete for
+    one set of the cache.
+    """
+    return start + start // 64
+
+
+@register_jitable
 def _entry(starts: Any, feature: Any, code: Any) -> Any:
     """A code's place among the pairs. With no `starts`, each feature has 256 bins."""
     if starts is None:
-        return (feature * uint64(256) + code) * uint64(2)
+        return (feature * uint64(staggered(256)) + code) * uint64(2)
     return (uint64(starts[feature]) + code) * uint64(2)
 
 

@@ -5,10 +5,15 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import log_ndtr
 
 from jaxobj.losses.classification import softplus
 from jaxobj.objectives.objective import objective
+
+
+def _normal_log_cdf(z: Array) -> Array:
+    from jax.scipy.special import log_ndtr  # slow to import
+
+    return log_ndtr(z)
 
 
 def _extreme_log_cdf(z: Array) -> Array:
@@ -17,7 +22,11 @@ def _extreme_log_cdf(z: Array) -> Array:
 
 # The noise's log density, log distribution function and log survival function.
 _NOISES: dict[str, tuple[Any, Any, Any]] = {
-    "normal": (lambda z: -(z**2 + jnp.log(2 * jnp.pi)) / 2, log_ndtr, lambda z: log_ndtr(-z)),
+    "normal": (
+        lambda z: -(z**2 + jnp.log(2 * jnp.pi)) / 2,
+        _normal_log_cdf,
+        lambda z: _normal_log_cdf(-z),
+    ),
     "logistic": (
         lambda z: -softplus(z) - softplus(-z),
         lambda z: -softplus(-z),
