@@ -25,6 +25,7 @@ def test_ctrl_c_while_workers_write_stops_a_fit_and_leaves_the_library_usable():
         LONG_FIT
         + """
 before = fit(2).history.train
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     fit(10**5)
