@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import EitherArray, Numbers, Selection
 
 MAX_ROWS = 2**31 - 2
 
@@ -18,7 +20,7 @@ def float_type() -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64)
 
 
-def numbers(value: Any, name: str) -> Any:
+def numbers(value: object, name: str) -> EitherArray:
     """`value` as a NumPy or JAX array of numbers. JAX arrays stay where they are."""
     if isinstance(value, jax.Array):
         return value
@@ -39,21 +41,21 @@ def numbers(value: Any, name: str) -> Any:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def floats(value: Any, name: str) -> Array:
+def floats(value: object, name: str) -> Array:
     """`value` in the working precision, ready to pass to a compiled function."""
-    array = numbers(value, name)
+    array: Any = numbers(value, name)  # a NumPy array stays one, and `jit` takes it for an `Array`
     with np.errstate(over="ignore"):
         return array if array.dtype == float_type() else array.astype(float_type())
 
 
 @functools.lru_cache(maxsize=256)
-def constant(value: float, dtype: Any) -> Array:
+def constant(value: float, dtype: DTypeLike) -> Array:
     """A number on the device. Options repeat from call to call, so they are sent only once."""
     with jax.ensure_compile_time_eval():
         return jax.device_put(np.asarray(value, dtype))
 
 
-def scalar(value: Any, name: str) -> Array:
+def scalar(value: object, name: str) -> Array:
     if isinstance(value, int | float):
         return constant(value, float_type())
     array = floats(value, name)
@@ -62,7 +64,7 @@ def scalar(value: Any, name: str) -> Array:
     return array
 
 
-def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
+def whole_number(value: object, name: str, lowest: int, highest: int) -> int:
     """An option that fixes a shape."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"`{name}` fixes a shape, so it must be a Python integer, not {value!r}.")
@@ -71,13 +73,13 @@ def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:
     return int(value)
 
 
-def member_index(index: Any, size: int) -> Any:
+def member_index(index: Any, size: int) -> Selection:
     """An index into a batch, checked if it is a known integer, since JAX would clamp it."""
     is_known = isinstance(index, int | np.integer | jax.Array) and not is_traced(index)
     return range(size)[index] if is_known and np.ndim(index) == 0 else index
 
 
-def count_rows(array: Any, name: str) -> int:
+def count_rows(array: EitherArray, name: str) -> int:
     if array.ndim == 0:
         raise ValueError(f"`{name}` must have one entry for each row, but is a single number.")
     if not 0 < len(array) <= MAX_ROWS:
@@ -85,12 +87,12 @@ def count_rows(array: Any, name: str) -> int:
     return len(array)
 
 
-def require_rows(array: Any, name: str, rows: int, reference: str) -> None:
+def require_rows(array: EitherArray, name: str, rows: int, reference: str) -> None:
     if count_rows(array, name) != rows:
         raise ValueError(f"`{name}` has {len(array)} rows, but `{reference}` has {rows}.")
 
 
-def row_weights(sample_weight: Any, rows: int, reference: str) -> Array | None:
+def row_weights(sample_weight: Numbers | None, rows: int, reference: str) -> Array | None:
     if sample_weight is None:
         return None
     weight = floats(sample_weight, "sample_weight")

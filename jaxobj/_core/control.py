@@ -1,14 +1,17 @@
 """Control flow that JAX lacks."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxobj._core.types import PyTree
+
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -18,7 +21,9 @@ def _in_any_member(condition: Array) -> Array:
 
 
 @_in_any_member.def_vmap
-def _across_the_batch(size: int, is_batched: Any, condition: Array) -> tuple[Array, bool]:
+def _across_the_batch(
+    size: int, is_batched: Sequence[bool], condition: Array
+) -> tuple[Array, bool]:
     return _in_any_member(condition.any()), False
 
 
@@ -31,7 +36,7 @@ def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(_in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
 
 
-def in_groups(function: Callable[[Any], T], arrays: Any, most: int) -> T:
+def in_groups(function: Callable[[S], T], arrays: S, most: int) -> T:
     """`function` of at most `most` entries at a time, along the first axis, in and out.
 
     The groups are equal, so it is compiled once. The last overlaps the one before.
@@ -56,11 +61,13 @@ def in_groups(function: Callable[[Any], T], arrays: Any, most: int) -> T:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_tangent_of(function: Callable[..., Any], value: T, *arguments: Any) -> T:
+def with_tangent_of(function: Callable[..., T], value: T, *arguments: PyTree) -> T:
     """`value`, differentiated as `function(*arguments)`, which runs only under `grad`."""
     return value
 
 
 @with_tangent_of.defjvp
-def _tangent(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _tangent(
+    function: Callable[..., T], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[T, T]:
     return with_tangent_of(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]

@@ -1,13 +1,13 @@
 """Importing an optional package on first use."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 _PACKAGES = {"sklearn": "scikit-learn"}
 _EXTRAS = {"matplotlib": "plot"}
 
 
-def require(module: str) -> Any:
+def require(module: str) -> ModuleType:
     """The module, or an error with the command that installs it."""
     root = module.partition(".")[0]
     try:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.control import only_if
 from jaxobj._core.pytree import is_traced, pytree
+from jaxobj._core.types import PyTree
 
 T = TypeVar("T")
 
@@ -132,7 +133,7 @@ def flag_rows(fault: Fault, bad: Array) -> Status:
     return flag(fault, first < rows, first)
 
 
-def finite_rows(tree: Any) -> Array:
+def finite_rows(tree: PyTree) -> Array:
     flags = [jnp.isfinite(x).all(tuple(range(1, x.ndim))) for x in jax.tree.leaves(tree)]
     return functools.reduce(jnp.logical_and, flags)
 

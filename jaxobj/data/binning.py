@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import count_rows, float_type, row_weights, whole_number
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
-from jaxobj._core.types import Columns, Numbers
+from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
@@ -109,13 +111,13 @@ def _count_thresholds(kernel: Kernel, values: Array, thresholds: Array) -> Codes
     return kernel.encode(values, thresholds, _code_type(thresholds))
 
 
-def _code_type(thresholds: Array) -> Any:
+def _code_type(thresholds: Array) -> type[np.unsignedinteger]:
     return np.uint8 if thresholds.shape[1] <= 256 else np.uint16
 
 
 @functools.partial(jax.jit, static_argnames=("blocks", "shards"))
 def _encode(
-    values: Array, thresholds: Array, blocks: tuple[Block, ...], shards: Any = None
+    values: Array, thresholds: Array, blocks: tuple[Block, ...], shards: RowShards | None = None
 ) -> Codes:
     values = lax.stop_gradient(values)
     if (is_categorical := _is_categorical(blocks)).any():
@@ -131,7 +133,7 @@ def _encode(
     )
 
 
-def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An empty array that a CPU device can take over without a copy, huge pages and all."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
@@ -144,7 +146,9 @@ def _with_part(codes: Codes, part: Codes, start: int) -> Codes:
     return jax.tree.map(lambda old, new, axis: put(old, new, start, axis), codes, part, _ROW_AXES)
 
 
-def _codes(values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema) -> Codes:
+def _codes(
+    values: EitherArray, thresholds: Array, blocks: tuple[Block, ...], schema: Schema
+) -> Codes:
     rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
     if isinstance(values, jax.Array) or rows <= chunk or is_traced(jax.device_put(thresholds)):
         return _encode(schema.to_working(values), thresholds, blocks, row_shards(values))
@@ -169,7 +173,11 @@ def _any_missing(codes: Array) -> Array:
 
 
 def _binned(
-    values: Any, thresholds: Array, blocks: tuple[Block, ...], schema: Schema, status: Status
+    values: EitherArray,
+    thresholds: Array,
+    blocks: tuple[Block, ...],
+    schema: Schema,
+    status: Status,
 ) -> BinnedData:
     shards = row_shards(values)
     codes = _codes(with_rows_on(shards, values), thresholds, blocks, schema)
@@ -189,7 +197,13 @@ def _blocks(needed: np.ndarray, schema: Schema, max_bins: int) -> tuple[Block, .
     return tuple(blocks)
 
 
-def _category_counts(xp: Any, listed: Any, limit: int, values: Any, weight: Any) -> tuple[Any, Any]:
+def _category_counts(
+    xp: ModuleType,
+    listed: Iterable[int],
+    limit: int,
+    values: EitherArray,
+    weight: EitherArray | None,
+) -> tuple[EitherArray, EitherArray]:
     """How many codes each categorical column has, and the bad rows. A negative code is missing."""
     columns = values[:, list(listed)].astype(float_type())
     columns = columns if weight is None else xp.where(weight[:, None] > 0, columns, -1)
@@ -207,7 +221,7 @@ def _with_bad_codes(status: Status, is_bad: Array) -> Status:
     return first_fault(status, flag_rows(Fault.CATEGORY, is_bad))
 
 
-def _if_possible_now(function: Callable[..., T], *arguments: Any) -> T:
+def _if_possible_now(function: Callable[..., T], *arguments: PyTree) -> T:
     """Known arguments give a known result, even inside a trace.
 
     `jax.ensure_compile_time_eval` would also put constants as long as the rows into the program.
@@ -217,12 +231,16 @@ def _if_possible_now(function: Callable[..., T], *arguments: Any) -> T:
 
 
 @functools.partial(jax.jit, static_argnames=("max_bins", "shards"))
-def _traced_thresholds(values: Array, weight: Array | None, max_bins: int, shards: Any) -> Array:
+def _traced_thresholds(
+    values: Array, weight: Array | None, max_bins: int, shards: RowShards | None
+) -> Array:
     arguments = lax.stop_gradient((values, weight))
     return on_kernel(device_thresholds, *arguments, max_bins=max_bins, shards=shards, in_rows=0)
 
 
-def _numeric_thresholds(values: Any, weight: Any, schema: Schema, max_bins: int) -> Any:
+def _numeric_thresholds(
+    values: EitherArray, weight: Array | None, schema: Schema, max_bins: int
+) -> EitherArray:
     shards = row_shards(values)
     is_near = not isinstance(values, jax.Array) or jax.default_backend() == "cpu"
     if is_near and not shards and not is_traced(values, weight):
@@ -251,7 +269,7 @@ def bin_features(
 
 
 def bin_values(
-    values: Any, schema: Schema, max_bins: int, sample_weight: Numbers | None
+    values: EitherArray, schema: Schema, max_bins: int, sample_weight: Numbers | None
 ) -> BinnedData:
     """Bin values that have been read already."""
     max_bins = whole_number(max_bins, "max_bins", 3, MAX_BINS)
@@ -270,7 +288,7 @@ def bin_values(
     raise_if_known(status)
 
     thresholds = _numeric_thresholds(values, weight, schema, max_bins)
-    xp: Any = jnp if is_traced(thresholds) else np
+    xp: ModuleType = jnp if is_traced(thresholds) else np
     needed = np.full(len(schema), max_bins) if xp is jnp else 1 + (~np.isnan(thresholds)).sum(1)
     if counts is not None:
         counts = np.full(len(listed), max_bins - 1) if is_traced(counts) else jax.device_get(counts)

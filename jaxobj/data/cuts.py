@@ -1,8 +1,10 @@
 """Choosing the thresholds between bins. `xp` is NumPy on the host, and `jax.numpy` elsewhere."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +13,31 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import float_type
 from jaxobj._core.control import in_groups
+from jaxobj._core.types import EitherArray
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.xla import listed
 
+A = TypeVar("A", np.ndarray, Array)
 _SUMMARY_SIZE = 2**14  # values that a device offers the others, for each feature
 _CELLS_AT_A_TIME = 2**24
 
 
-def between(xp: Any, lower: Any, upper: Any) -> Any:
+def between(xp: ModuleType, lower: A, upper: A) -> A:
     """A threshold with `lower < threshold <= upper`: the midpoint, unless that rounds down."""
     middle = lower / 2 + upper / 2
     return xp.where(middle > lower, middle, upper)
 
 
-def _share(xp: Any, mass: Any, bins: int) -> Any:
+def _share(xp: ModuleType, mass: EitherArray, bins: int) -> EitherArray:
     """The mass of a bin, if each value that is heavier than that has a bin to itself."""
 
-    def lower(state: tuple[Any, Any]) -> tuple[Any, Any]:
+    def lower(state: tuple[EitherArray, EitherArray]) -> tuple[EitherArray, EitherArray]:
         is_heavy = mass > state[1]
         others = xp.maximum(1, bins - xp.count_nonzero(is_heavy))
         return state[1], xp.where(is_heavy, 0, mass).sum() / others
 
-    def is_falling(state: tuple[Any, Any]) -> Any:
+    def is_falling(state: tuple[EitherArray, EitherArray]) -> EitherArray:
         return (state[1] < state[0]) & (state[1] > 0)
 
     state = xp.asarray(np.inf, float), mass.sum() / bins
@@ -44,7 +48,7 @@ def _share(xp: Any, mass: Any, bins: int) -> Any:
     return state[1]
 
 
-def _bin_starts(xp: Any, before: Any, bins: int) -> Any:
+def _bin_starts(xp: ModuleType, before: A, bins: int) -> A:
     """Where each of `bins` bins starts among distinct values, given the mass `before` each.
 
     Bins hold equal mass. A value heavier than that counts for just one bin, which leaves the
@@ -61,7 +65,7 @@ def _bin_starts(xp: Any, before: Any, bins: int) -> Any:
     return xp.minimum(starts, len(mass))
 
 
-def _thresholds(xp: Any, value_at: Any, before: Any, max_bins: int) -> Any:
+def _thresholds(xp: ModuleType, value_at: Callable[[A], A], before: A, max_bins: int) -> A:
     """The lower edge of bins 1, 2, …, padded with NaN to `max_bins`. Bin 0 is for missing values.
 
     `value_at(i)` is the i-th distinct value, or NaN past the last.

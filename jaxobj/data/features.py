@@ -1,18 +1,22 @@
 """Reading `X`, whatever form it comes in, as a matrix with a schema."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from jaxobj._core.arrays import count_rows, float_type, numbers
+from jaxobj._core.types import Columns, EitherArray, Numbers
 from jaxobj.data.schema import Schema, column_position
+
+if TYPE_CHECKING:
+    from jaxobj.data.tables import Table
 
 _SAMPLE_ROWS = 2048
 
 
-def _table(X: Any) -> Any:
+def _table(X: object) -> "Table | None":
     if isinstance(X, np.ndarray | jax.Array | list | tuple):
         return None
     if hasattr(X, "tocsr"):
@@ -25,7 +29,7 @@ def _table(X: Any) -> Any:
     return as_table(X)
 
 
-def _matrix(X: Any) -> Any:
+def _matrix(X: object) -> EitherArray:
     if isinstance(X, np.ndarray) and X.dtype.kind in "mM":
         X = np.where(np.isnat(X), np.nan, X.astype(f"{X.dtype.kind}8[us]").astype(np.int64))
     values = numbers(X, "X")
@@ -52,7 +56,7 @@ def _origin(sample: np.ndarray, steps: int) -> float:
     return middle.item() if is_crowded and not is_rounding_noise else 0
 
 
-def _with_origins(values: Any, schema: Schema, steps: int) -> Schema:
+def _with_origins(values: EitherArray, schema: Schema, steps: int) -> Schema:
     is_lossless = np.can_cast(values.dtype, float_type()) and values.dtype.kind == "f"
     if isinstance(values, jax.Array) or is_lossless or values.dtype.itemsize < 4:
         return schema
@@ -68,11 +72,14 @@ def _with_origins(values: Any, schema: Schema, steps: int) -> Schema:
     return dataclasses.replace(schema, origins=origins)
 
 
-def learn_features(X: Any, categorical: Any, max_bins: int | None) -> tuple[Any, Schema]:
+def learn_features(
+    X: Numbers, categorical: Columns | None, max_bins: int | None
+) -> tuple[EitherArray, Schema]:
     """Training values, not yet passed through `schema.to_working`, and their schema."""
     if isinstance(categorical, str | int | np.integer):
         categorical = [categorical]
     categorical = () if categorical is None else tuple(categorical)
+    values: EitherArray
     if (table := _table(X)) is not None:
         from jaxobj.data.tables import learn_table
 
@@ -87,7 +94,7 @@ def learn_features(X: Any, categorical: Any, max_bins: int | None) -> tuple[Any,
     return values, _with_origins(values, schema, max(4096, 16 * (max_bins or rows)))
 
 
-def with_new_categories(X: Any, schema: Schema) -> Schema:
+def with_new_categories(X: Numbers, schema: Schema) -> Schema:
     """`schema`, with codes for the categories that only `X` has."""
     if (table := _table(X)) is None:
         return schema
@@ -96,7 +103,7 @@ def with_new_categories(X: Any, schema: Schema) -> Schema:
     return dataclasses.replace(schema, levels=extend_levels(table, schema))
 
 
-def match_features(X: Any, schema: Schema) -> Any:
+def match_features(X: Numbers, schema: Schema) -> EitherArray:
     """New values, in the training data's column order."""
     if (table := _table(X)) is not None:
         from jaxobj.data.tables import match_table

@@ -1,12 +1,14 @@
 """What is remembered about the columns, so that new rows are read the same way."""
 
 import dataclasses
-from typing import Any
+from typing import overload
 
 import numpy as np
+from jax import Array
 
 from jaxobj._core.arrays import floats
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import Category, EitherArray, Selection
 
 MAX_BINS = 2**16
 MAX_CATEGORIES = MAX_BINS - 1
@@ -18,7 +20,7 @@ class Schema:
 
     names: tuple[str, ...] | None
     categorical: tuple[bool, ...]
-    levels: tuple[tuple[Any, ...] | None, ...]  # a table's categories; position is the code
+    levels: tuple[tuple[Category, ...] | None, ...]  # a table's categories; position is the code
     origins: tuple[float, ...]  # subtracted before rounding to the working precision
 
     def __len__(self) -> int:
@@ -30,7 +32,11 @@ class Schema:
     def label(self, feature: int) -> str:
         return f"x{feature}" if self.names is None else self.names[feature]
 
-    def from_origins(self, values: Any, features: Any = slice(None)) -> Any:
+    @overload
+    def from_origins(self, values: np.ndarray, features: int | slice = ...) -> np.ndarray: ...
+    @overload
+    def from_origins(self, values: Array, features: int | slice = ...) -> Array: ...
+    def from_origins(self, values: EitherArray, features: int | slice = slice(None)) -> EitherArray:
         """`values`, which hold `features`, measured from their origins."""
         if not any(self.origins):
             return values
@@ -39,11 +45,11 @@ class Schema:
             return values.astype(int) - np.asarray(origins, np.int64)
         return values - np.asarray(origins, np.float64)
 
-    def to_working(self, values: Any) -> Any:
+    def to_working(self, values: EitherArray) -> Array:
         """Whole rows as the trees see them."""
         return floats(self.from_origins(values), "X")
 
-    def to_user_units(self, threshold: Any, feature: Any) -> Any:
+    def to_user_units(self, threshold: EitherArray, feature: Selection) -> EitherArray:
         """Thresholds with their origins added back, which only float64 can hold."""
         if not any(self.origins):
             return threshold
@@ -55,7 +61,7 @@ class Schema:
         return np.asarray(threshold, np.float64) + np.asarray(self.origins, np.float64)[feature]
 
 
-def column_position(key: Any, names: tuple[str, ...] | None, columns: int, option: str) -> int:
+def column_position(key: object, names: tuple[str, ...] | None, columns: int, option: str) -> int:
     """The position of a column that an option gives by name or by position."""
     key = str(key) if str(key) in (names or ()) else key  # a column may be named by an integer
     if isinstance(key, str):

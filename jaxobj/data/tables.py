@@ -5,18 +5,22 @@ import decimal
 import numbers
 import re
 import unicodedata
-from typing import Any
+from typing import Any, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import Series
 
+from jaxobj._core.types import Category
 from jaxobj.data.schema import MAX_CATEGORIES, Schema, column_position
+
+Table: TypeAlias = nw.DataFrame
 
 # Digits with the marks that numbers, money, dates and times are written with.
 _QUANTITY = re.compile(r"[\s(+\-−$€£¥]*[.,]?\d[\d\s.,'’_:/+\-eETZ]*[\s)%$€£¥]*")
 
 
-def as_table(X: Any) -> Any:
+def as_table(X: object) -> Any:
     """`X` as a narwhals table, or None if it is something else."""
     table = nw.from_native(X, pass_through=True)
     if isinstance(table, nw.LazyFrame):
@@ -24,11 +28,11 @@ def as_table(X: Any) -> Any:
     return table if isinstance(table, nw.DataFrame) else None
 
 
-def _is_text(column: Any) -> bool:
+def _is_text(column: Series) -> bool:
     return column.dtype in (nw.String, nw.Categorical, nw.Enum, nw.Object)
 
 
-def _factorize(column: Any) -> tuple[np.ndarray, list[Any]]:
+def _factorize(column: Series) -> tuple[np.ndarray, list[object]]:
     """A code for each row, −1 where it is missing, and the value of each code."""
     if column.implementation.is_pandas_like():
         codes, values = column.to_native().factorize()
@@ -43,22 +47,22 @@ def _factorize(column: Any) -> tuple[np.ndarray, list[Any]]:
     return codes.fill_null(-1).to_numpy(), values
 
 
-def _level(value: Any) -> Any:
+def _level(value: Any) -> Category:
     """A category as something that a saved model can hold. 1, 1.0 and True are one category."""
     is_number = isinstance(value, numbers.Real | np.bool_ | decimal.Decimal)
     if not is_number:
         return str(value)
-    return int(value) if float(value).is_integer() else float(value)  # type: ignore[arg-type]
+    return int(value) if float(value).is_integer() else float(value)
 
 
-def _key(level: Any) -> Any:
+def _key(level: Category) -> Category:
     """Spaces around a text, its Unicode form and a float's width do not make another category."""
     if isinstance(level, float):
         return float(np.float32(level))
     return unicodedata.normalize("NFC", level).strip() if isinstance(level, str) else level
 
 
-def _is_quantity(value: Any) -> bool:
+def _is_quantity(value: object) -> bool:
     return isinstance(value, numbers.Number | np.bool_ | datetime.date)
 
 
@@ -70,8 +74,9 @@ def _number(value: Any) -> float:
     )
 
 
-def _quantities(column: Any) -> np.ndarray:
+def _quantities(column: Series) -> np.ndarray:
     """Numbers as they are, and times in microseconds."""
+    values: list[object] | np.ndarray
     if column.dtype in (nw.Datetime, nw.Date):
         column = column.dt.timestamp("us")
     elif column.dtype == nw.Duration:
@@ -96,7 +101,9 @@ def _quantities(column: Any) -> np.ndarray:
     return column.cast(nw.Float64).to_numpy().astype(np.float64)
 
 
-def _find_levels(column: Any, values: list[Any], is_declared: bool) -> tuple[Any, ...] | None:
+def _find_levels(
+    column: Series, values: list[object], is_declared: bool
+) -> tuple[Category, ...] | None:
     """A text column's categories in order, or None if it holds only numbers."""
     if not is_declared and column.dtype in (nw.String, nw.Object):
         if all(map(_is_quantity, values)):
@@ -119,7 +126,9 @@ def _find_levels(column: Any, values: list[Any], is_declared: bool) -> tuple[Any
     return tuple(spellings[key] for key in sorted(spellings, key=lambda k: (isinstance(k, str), k)))
 
 
-def _encode(name: str, codes: np.ndarray, values: list[Any], levels: tuple[Any, ...]) -> np.ndarray:
+def _encode(
+    name: str, codes: np.ndarray, values: list[object], levels: tuple[Category, ...]
+) -> np.ndarray:
     kinds = [{isinstance(value, str) for value in side} for side in (levels, map(_level, values))]
     if all(kinds) and not kinds[0] & kinds[1]:
         raise TypeError(
@@ -135,7 +144,7 @@ def _matrix(columns: list[np.ndarray]) -> np.ndarray:
     return np.stack(columns, dtype=np.result_type(np.float32, *{c.dtype for c in columns})).T
 
 
-def _names(table: Any) -> tuple[str, ...]:
+def _names(table: Table) -> tuple[str, ...]:
     if not table.columns:
         raise ValueError("`X` has no columns.")
     names = tuple(map(str, table.columns))
@@ -144,7 +153,7 @@ def _names(table: Any) -> tuple[str, ...]:
     return names
 
 
-def learn_table(table: Any, categorical: tuple[Any, ...]) -> tuple[np.ndarray, Schema]:
+def learn_table(table: Table, categorical: tuple[str | int, ...]) -> tuple[np.ndarray, Schema]:
     """A training table's values and schema."""
     names = _names(table)
     declared = {column_position(key, names, len(names), "categorical") for key in categorical}
@@ -163,7 +172,7 @@ def learn_table(table: Any, categorical: tuple[Any, ...]) -> tuple[np.ndarray, S
     return _matrix(columns), Schema(names, is_categorical, tuple(all_levels), (0,) * len(names))
 
 
-def _matching_columns(table: Any, schema: Schema) -> list[Any]:
+def _matching_columns(table: Table, schema: Schema) -> list[Series]:
     columns = list(table.iter_columns())
     if schema.names is not None:
         by_name = dict(zip(_names(table), columns, strict=True))
@@ -175,7 +184,7 @@ def _matching_columns(table: Any, schema: Schema) -> list[Any]:
     return columns
 
 
-def match_table(table: Any, schema: Schema) -> np.ndarray:
+def match_table(table: Table, schema: Schema) -> np.ndarray:
     """New rows: columns are matched by name, and categories by value."""
     pairs = zip(_matching_columns(table, schema), schema.levels, strict=True)
     return _matrix([
@@ -184,10 +193,10 @@ def match_table(table: Any, schema: Schema) -> np.ndarray:
     ])  # fmt: skip
 
 
-def extend_levels(table: Any, schema: Schema) -> tuple[tuple[Any, ...] | None, ...]:
+def extend_levels(table: Table, schema: Schema) -> tuple[tuple[Category, ...] | None, ...]:
     """Each column's categories, followed by the table's new ones."""
 
-    def extended(column: Any, levels: tuple[Any, ...]) -> tuple[Any, ...]:
+    def extended(column: Series, levels: tuple[Category, ...]) -> tuple[Category, ...]:
         known, found = set(map(_key, levels)), _find_levels(column, _factorize(column)[1], True)
         return levels + tuple(level for level in found or () if _key(level) not in known)
 

@@ -2,14 +2,16 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 Index = int | Array
+MeshAxis = str | tuple[str, ...]
 _NOISE = 2.0**-40  # of the root's sums
 
 
@@ -58,7 +60,7 @@ class Sides(NamedTuple):
     missing: Array  # with one candidate
 
     @classmethod
-    def of(cls, running: Array, dtype: Any) -> "Sides":
+    def of(cls, running: Array, dtype: DTypeLike) -> "Sides":
         """From sums that run along the last axis, starting with the missing rows."""
         missing = running[..., :1]
         sides = running - missing, running[..., -1:] - running, missing
@@ -107,17 +109,17 @@ class Histograms(abc.ABC):
     """The histograms of one level of a tree. A pytree, so that a loop can carry it."""
 
     @abc.abstractmethod
-    def at(self, first: Any, count: int) -> "Histograms":
+    def at(self, first: Index, count: int) -> "Histograms":
         """Turn to `count` nodes from position `first` in the level; past its end they are junk."""
 
     @abc.abstractmethod
     def running(self, count: int, index: int) -> Array:
         """Those nodes' `[count, channels, features, bins]` sums for one block, run along bins."""
 
-    def sides(self, count: int, index: int, dtype: Any) -> Sides:
+    def sides(self, count: int, index: int, dtype: DTypeLike) -> Sides:
         return Sides.of(self.running(count, index), dtype)
 
-    def noise(self, dtype: Any) -> Array | None:
+    def noise(self, dtype: DTypeLike) -> Array | None:
         """At the root: what rounding may leave in a sibling found by subtraction, by channel."""
         return (_NOISE * abs(self.running(1, 0)[0, :, 0]).max(axis=1)).astype(dtype)
 
@@ -134,8 +136,8 @@ class Histograms(abc.ABC):
 class Kernel(abc.ABC):
     """Sums are kept in `wide`, and cover the rows of every device along the mesh `axis`."""
 
-    axis: Any = None
-    wide: Any = np.float64
+    axis: MeshAxis | None = None
+    wide: DTypeLike = np.float64
     members: int = 1  # of a batch, that run together
     # A GPU waits for the host to test a loop's condition, so there every trip count is fixed.
     fixed_trips: ClassVar[bool] = False
@@ -167,7 +169,7 @@ class Kernel(abc.ABC):
         """
 
     @abc.abstractmethod
-    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+    def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:
         """How many of its feature's ascending, NaN-padded thresholds each value reaches."""
 
     @abc.abstractmethod
@@ -182,7 +184,9 @@ class Kernel(abc.ABC):
         """
 
     @abc.abstractmethod
-    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+    def forest_sum(
+        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int
+    ) -> Array:
         """`[rows, outputs]`: the sum of each row's leaves in the first `trees` trees.
 
         Only the first `rows` rows matter; the rest are padding.

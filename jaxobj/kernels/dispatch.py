@@ -8,23 +8,28 @@ transformation outside it seeing a 64-bit value.
 import dataclasses
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.tree_util import PyTreeDef
 
 from jaxobj._core.control import in_groups
-from jaxobj.kernels.base import Kernel
+from jaxobj._core.types import PyTree
+from jaxobj.kernels.base import Kernel, MeshAxis
 from jaxobj.kernels.gpu.cuda import CudaKernel, can_run, has_card
 from jaxobj.kernels.gpu.launch import MAX_MEMBERS
 from jaxobj.kernels.gpu.scatter import ScatterKernel, TangentKernel
 from jaxobj.kernels.sharding import RowShards
 from jaxobj.kernels.xla import XlaKernel
+
+T = TypeVar("T")
+_Shapes = tuple[jax.core.ShapedArray, ...]
 
 _KERNELS = ("auto", "numba", "cuda", "xla", "gpu")
 _BATCH_BYTES = 2**32  # how much working memory one `vmap` may use at a time on a GPU
@@ -32,7 +37,7 @@ _BYTES_PER_ENTRY = 64
 _choice = jax.make_user_context("auto")
 
 
-def use_kernel(name: str) -> AbstractContextManager[Any]:
+def use_kernel(name: str) -> AbstractContextManager[None]:
     """Choose the kernel for the calls inside a `with` block.
 
     `"auto"` is `"numba"` on a CPU and `"cuda"` on an NVIDIA card, where those can run. Otherwise,
@@ -70,26 +75,26 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
 
 
 class _Call(NamedTuple):
-    function: Callable[..., Any]
-    options: tuple[tuple[str, Any], ...]
-    arguments: Any  # the treedef
+    function: Callable[..., PyTree]
+    options: tuple[tuple[str, Hashable], ...]
+    arguments: PyTreeDef
     choice: str
-    axis: Any
+    axis: MeshAxis | None
     footprint: int
     batches: tuple[tuple[bool, ...], ...] = ()  # which leaves each enclosing `vmap` maps
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _run(call: _Call, kernel: Kernel, *leaves: Array) -> Any:
+def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
     if not call.batches:
         return call.function(kernel, *call.arguments.unflatten(leaves), **dict(call.options))
     mapped = [leaf if flag else None for leaf, flag in zip(leaves, call.batches[-1], strict=True)]
 
-    def member(kernel: Kernel, own: list[Array | None]) -> Any:
+    def member(kernel: Kernel, own: list[Array | None]) -> PyTree:
         merged = (a if b is None else b for a, b in zip(leaves, own, strict=True))
         return _run(call._replace(batches=call.batches[:-1]), kernel, *merged)
 
-    def group(own: list[Array | None]) -> Any:
+    def group(own: list[Array | None]) -> PyTree:
         members = kernel.members * len(jax.tree.leaves(own)[0])
         return jax.vmap(functools.partial(member, dataclasses.replace(kernel, members=members)))(
             own
@@ -102,11 +107,11 @@ def _run(call: _Call, kernel: Kernel, *leaves: Array) -> Any:
     return in_groups(group, mapped, fitting // kernel.members)
 
 
-def _plain(aval: Any) -> Any:
+def _plain(aval: Any) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(aval.shape, aval.dtype)
 
 
-def _results(call: _Call, avals: Any) -> Any:
+def _results(call: _Call, avals: Sequence[Array]) -> PyTree:
     # Every kernel gives the same shapes. The likeliest one's trace will be used again.
     is_card = has_card() or call.choice == "cuda"
     kernel = _kernel_type("cuda" if is_card else jax.default_backend(), call.choice)(call.axis)
@@ -115,7 +120,13 @@ def _results(call: _Call, avals: Any) -> Any:
         return _run.eval_shape(call, kernel, *shapes)
 
 
-def _lower(context: Any, *operands: Any, call: _Call, shapes: Any, platform: str) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext,
+    *operands: mlir.ir.Value,
+    call: _Call,
+    shapes: _Shapes,
+    platform: str,
+) -> Sequence[mlir.ir.Value]:
     # An exported program must run without this library, and on later versions of JAX.
     is_exported = call.choice == "auto" and context.module_context.lowering_parameters.for_export
     kernel = _kernel_type(platform, "xla" if is_exported else call.choice)(call.axis)
@@ -128,7 +139,9 @@ def _lower(context: Any, *operands: Any, call: _Call, shapes: Any, platform: str
         return mlir.lower_fun(flat)(context, *operands)
 
 
-def _batch(leaves: Any, axes: Any, *, call: _Call, shapes: Any) -> Any:
+def _batch(
+    leaves: Sequence[Array], axes: Sequence[int | None], *, call: _Call, shapes: _Shapes
+) -> tuple[list[Array], list[int]]:
     is_mapped = tuple(axis is not None for axis in axes)
     leaves = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(leaves, axes, strict=True)]
     size = len(leaves[is_mapped.index(True)])
@@ -146,7 +159,7 @@ _primitive.def_abstract_eval(lambda *_, call, shapes: shapes)
 
 
 @_primitive.def_impl
-def _evaluate(*leaves: Array, **params: Any) -> Any:
+def _evaluate(*leaves: Array, **params: _Call | _Shapes) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_primitive.bind, **params))(*leaves)
 
@@ -158,7 +171,7 @@ mlir.register_lowering(_primitive, functools.partial(_lower, platform="other"))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _bind(call: _Call, *leaves: Array) -> Any:
+def _bind(call: _Call, *leaves: Array) -> PyTree:
     shapes, results = jax.tree.flatten(_results(call, leaves))
     outputs = _primitive.bind(*leaves, call=call, shapes=tuple(map(_plain, shapes)))
     # Inside a user's `shard_map`, results vary wherever an input does.
@@ -167,7 +180,9 @@ def _bind(call: _Call, *leaves: Array) -> Any:
 
 
 @_bind.defjvp
-def _bind_jvp(call: _Call, primals: Any, tangents: Any) -> Any:
+def _bind_jvp(
+    call: _Call, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[PyTree, PyTree]:
     # Tangents are ordinary JAX, in the user's precision, with loops that `grad` can reverse.
     kernel = TangentKernel(call.axis, jnp.result_type(float))
     _, tangent = jax.jvp(functools.partial(_run, call, kernel), primals, tangents)
@@ -175,14 +190,14 @@ def _bind_jvp(call: _Call, primals: Any, tangents: Any) -> Any:
 
 
 def on_kernel(
-    function: Callable[..., Any],
-    *arguments: Any,
+    function: Callable[..., T],
+    *arguments: PyTree,
     shards: RowShards | None = None,
-    in_rows: Any = None,
-    out_rows: Any = None,
+    in_rows: PyTree = None,
+    out_rows: PyTree = None,
     footprint: int | None = None,
-    **options: Any,
-) -> Any:
+    **options: Hashable,
+) -> T:
     """`function(kernel, *arguments, **options)`, whose results must be in the user's precision.
 
     With `shards`, each device runs it on its own rows: `in_rows` and `out_rows` give each
@@ -190,7 +205,7 @@ def on_kernel(
     one call needs on a GPU, in bytes. The default is in proportion to the largest argument.
     """
 
-    def local(*arguments: Any) -> Any:
+    def local(*arguments: PyTree) -> T:
         leaves, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
         memory = footprint or _BYTES_PER_ENTRY * max(1, *(leaf.size for leaf in leaves))
         axis = shards and shards.axis

@@ -5,21 +5,25 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, overload
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax import Array
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import EitherArray, PyTree
+from jaxobj.kernels.base import MeshAxis
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
 
 
 class RowShards(NamedTuple):
     """A mesh, and the axis or axes of it that the rows are split along."""
 
-    mesh: Any
-    axis: Any
+    mesh: Mesh | AbstractMesh
+    axis: MeshAxis
 
     @property
     def size(self) -> int:
@@ -29,7 +33,9 @@ class RowShards(NamedTuple):
     def spec(self, row_axis: int | None) -> PartitionSpec:
         return PartitionSpec() if row_axis is None else PartitionSpec(*[None] * row_axis, self.axis)
 
-    def map(self, function: Callable[..., Any], in_rows: Any, out_rows: Any) -> Callable[..., Any]:
+    def map(
+        self, function: Callable[..., T], in_rows: PyTree, out_rows: PyTree
+    ) -> Callable[..., T]:
         """Run `function` on each device's own rows."""
         in_specs, out_specs = jax.tree.map(
             self.spec, (in_rows, out_rows), is_leaf=lambda axis: axis is None
@@ -43,20 +49,24 @@ class RowShards(NamedTuple):
 _traced_shards: contextvars.ContextVar[Mapping[int, RowShards]] = contextvars.ContextVar("shards")
 
 
-def _sharding(array: Any) -> NamedSharding | None:
+def _sharding(array: object) -> NamedSharding | None:
     is_tracer = isinstance(array, jax.core.Tracer)
     sharding = getattr(jax.typeof(array) if is_tracer else array, "sharding", None)
     return sharding if type(sharding) is NamedSharding and not sharding.mesh.empty else None
 
 
-def _automatic(mesh: Any) -> Any:
+@overload
+def _automatic(mesh: Mesh) -> Mesh: ...
+@overload
+def _automatic(mesh: AbstractMesh) -> AbstractMesh: ...
+def _automatic(mesh: Mesh | AbstractMesh) -> Mesh | AbstractMesh:
     kinds = tuple(AxisType.Auto if kind == AxisType.Explicit else kind for kind in mesh.axis_types)
     if isinstance(mesh, Mesh):
         return Mesh(mesh.devices, mesh.axis_names, kinds)
     return mesh.update_axis_types(dict(zip(mesh.axis_names, kinds, strict=True)))
 
 
-def row_shards(array: Any) -> RowShards | None:
+def row_shards(array: EitherArray) -> RowShards | None:
     """How an array's rows are spread, if they are."""
     sharding = _sharding(array)
     if sharding and sharding.spec and sharding.spec[0] is not None:
@@ -64,7 +74,7 @@ def row_shards(array: Any) -> RowShards | None:
     return _traced_shards.get({}).get(len(array)) if is_traced(array) else None
 
 
-def with_rows_on(shards: RowShards | None, arrays: Any) -> Any:
+def with_rows_on(shards: RowShards | None, arrays: PyTree) -> PyTree:
     """`arrays`, with their rows spread as `shards` says."""
     if shards is None:
         return arrays
@@ -72,7 +82,9 @@ def with_rows_on(shards: RowShards | None, arrays: Any) -> Any:
     return place(arrays, NamedSharding(shards.mesh, shards.spec(0)))
 
 
-def _retyped(array: Any, mesh: Any, traced_spec: Callable[[Any], PartitionSpec]) -> Any:
+def _retyped(
+    array: Array, mesh: Mesh | AbstractMesh, traced_spec: Callable[[Array], PartitionSpec]
+) -> Array:
     """The same array, on the same devices, but on `mesh`."""
     if is_traced(array):
         return jax.sharding.reshard(array, NamedSharding(mesh.abstract_mesh, traced_spec(array)))
@@ -90,7 +102,7 @@ def any_mesh(function: F) -> F:
     """
 
     @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
+    def call(*arguments: object, **keywords: object) -> object:
         leaves = list(filter(_sharding, jax.tree.leaves((arguments, keywords))))
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
         mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
@@ -98,7 +110,7 @@ def any_mesh(function: F) -> F:
             return function(*arguments, **keywords)
         spread = {len(x): shards for x in leaves if x.ndim and (shards := row_shards(x))}
 
-        def row_spec(array: Any) -> PartitionSpec:
+        def row_spec(array: Array) -> PartitionSpec:
             axes = [axis for axis, size in enumerate(array.shape) if size in spread]
             return spread[array.shape[axes[0]]].spec(axes[0]) if axes else PartitionSpec()
 

@@ -1,11 +1,11 @@
 """The kernel in plain XLA, for a CPU without Numba. The GPU's kernels build on it."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels.base import Codes, Forest, Histograms, Index, Kernel, Layout, Level
@@ -30,7 +30,7 @@ class XlaKernel(Kernel):
         empty = jnp.zeros((slots, layout.size, stats.shape[1]), self.sum_type(stats))
         return lax.fori_loop(0, -(-count // chunk), add_chunk, empty)
 
-    def sum_type(self, stats: Array) -> Any:
+    def sum_type(self, stats: Array) -> DTypeLike:
         return stats.dtype if stats.dtype.kind == "i" else self.wide
 
     def running_sums(
@@ -63,11 +63,11 @@ class XlaKernel(Kernel):
             self, layout, codes, joined, node >= 0, jnp.maximum(node, 0), sums, jnp.int32(0)
         )
 
-    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+    def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:
         features, width = thresholds.shape
         base, bits = width * jnp.arange(features, dtype=jnp.int32)[None], (width - 1).bit_length()
 
-        def halve(step: Any, code: Array) -> Array:
+        def halve(step: Array, code: Array) -> Array:
             stride = jnp.int32(1) << (bits - 1 - step)
             probe = base + jnp.minimum(code + stride - 1, width - 1)
             edge = thresholds.ravel().at[probe].get(mode="promise_in_bounds")
@@ -93,13 +93,15 @@ class XlaKernel(Kernel):
         missing = lax.optimization_barrier(jnp.where(is_missing, stats, 0).sum(2, keepdims=True))
         return keys, jnp.concatenate([missing, jnp.where(is_missing, 0, stats)], axis=2).cumsum(2)
 
-    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+    def forest_sum(
+        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int
+    ) -> Array:
         row = jnp.arange(len(values), dtype=jnp.int32)
 
         def add_tree(total: Array, numbered: tuple[Array, Forest]) -> tuple[Array, None]:
             index, tree = numbered
 
-            def step(_: Any, node: Array) -> Array:
+            def step(_: Array, node: Array) -> Array:
                 return tree.left[node] + ~goes_left(tree, node, values[row, tree.feature[node]])
 
             leaf = lax.fori_loop(0, depth, step, jnp.zeros_like(row))
@@ -138,7 +140,7 @@ def listed(wanted: Array) -> tuple[Array, Array]:
 
 def with_siblings(parents: Blocks, lighter: Blocks, level: Level, width: int) -> Blocks:
     """The next level's sums, from those of the lighter of each two siblings."""
-    parent: Any = slice(None)
+    parent: slice | Array = slice(None)
     if width != 2 * len(level.left):
         splits = level.left >= level.stop
         (parent,) = jnp.nonzero(splits, size=len(lighter[0]), fill_value=0)
@@ -174,7 +176,7 @@ class _XlaHistograms(Histograms):
     sums: Blocks
     first: Array
 
-    def at(self, first: Any, count: int) -> Histograms:
+    def at(self, first: Index, count: int) -> Histograms:
         return dataclasses.replace(self, first=jnp.int32(first))
 
     def running(self, count: int, index: int) -> Array:
