@@ -1,7 +1,5 @@
 """The three formulae of second-order boosting, on per-row arrays."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +11,7 @@ from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.splits.newton import Regularizers, Sums, leaf_weight, split_gain
-from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.splits.stats import Channels, Stats, as_columns, read_stats, stats_status
 
 
 def compute_gradients(
@@ -47,7 +45,7 @@ def _leaf_weight(g: Array, h: Array, rules: Regularizers) -> tuple[Array, Status
 
 
 @jax.jit
-def _split_gain(left: Any, right: Any, rules: Regularizers) -> tuple[Array, Status]:
+def _split_gain(left: Stats, right: Stats, rules: Regularizers) -> tuple[Array, Status]:
     status = first_fault(rules.status(left[1].ndim == 3), stats_status(*left), stats_status(*right))
     sides = _sums(*left), _sums(*right)
     parent = leaf_weight(jax.tree.map(jnp.add, *sides), rules)

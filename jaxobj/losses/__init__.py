@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from jax.typing import ArrayLike
+
 from jaxobj.losses.classification import focal, hinge, logistic, multilabel, ordinal, softmax
 from jaxobj.losses.counts import gamma, poisson, tweedie
 from jaxobj.losses.cox import cox
@@ -54,7 +56,8 @@ __all__ = [
     "tweedie",
 ]
 
-LossLike = Objective | Callable[..., Any] | str  # an objective, a plain loss, or a built-in's name
+# An objective, a plain loss, or a built-in's name.
+LossLike = Objective | Callable[..., ArrayLike] | str
 
 
 def _named(name: str) -> Objective | Metric:
@@ -78,7 +81,7 @@ def as_objective(loss: LossLike) -> Objective:
 
 def as_metric(metric: LossLike | Metric, training: Objective) -> Metric:
     """A plain function sees all the margins and labels, as the `training` objective reads them."""
-    found = _named(metric) if isinstance(metric, str) else metric
+    found: Any = _named(metric) if isinstance(metric, str) else metric
     if isinstance(found, Metric):
         return found
     if isinstance(found, Objective):

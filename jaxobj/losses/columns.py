@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.types import Parameter, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.objective import Objective, objective
 
 
-def as_vector(y: Any) -> Array:
+def as_vector(y: PyTree) -> Array:
     """One row's labels; a table's columns, in their order."""
     if type(y) is dict:  # JAX sorts its keys, so the outputs would be in a surprising order
         raise TypeError("This loss takes its labels as an array or a table, not as a dict.")
@@ -30,7 +31,7 @@ def each_column(**options: Any) -> Callable[[Callable[..., Array]], Objective]:
 
     def decorate(loss: Callable[..., Array]) -> Objective:
         @functools.wraps(loss)
-        def summed(margin: Array, y: Any, **params: Any) -> Array:
+        def summed(margin: Array, y: PyTree, **params: Parameter) -> Array:
             y = as_vector(y)
             if y.shape != jnp.shape(margin):
                 raise ValueError(

@@ -1,7 +1,7 @@
 """Cox's proportional hazards: hazard(time) = baseline(time) · exp(margin)."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,7 +9,7 @@ from jax import Array
 from jaxobj.objectives.coupled.risk import Baseline, RiskSets
 
 
-def _is_observation(y: Any) -> Array:
+def _is_observation(y: Mapping[str, Array]) -> Array:
     return jnp.isfinite(y["time"]) & ((y["event"] == 0) | (y["event"] == 1))
 
 

@@ -1,7 +1,6 @@
 """Losses that order the rows of each query. `y` is `{"label": …, "group": …}`."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,13 +13,13 @@ from jaxobj.objectives.metric import Metric
 
 
 @pairwise
-def pairwise_logistic(lead: Array, labels: Any) -> Array:
+def pairwise_logistic(lead: Array, labels: tuple[Array, Array]) -> Array:
     """RankNet: the logistic loss of putting the better row of each pair first."""
     return softplus(-lead)
 
 
 @pairwise(ndcg=True)
-def lambdarank(lead: Array, labels: Any) -> Array:
+def lambdarank(lead: Array, labels: tuple[Array, Array]) -> Array:
     """The logistic loss of each pair, times what swapping it does to NDCG@`k`. Labels are ≥ 0."""
     return softplus(-lead)
 

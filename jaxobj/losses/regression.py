@@ -1,10 +1,9 @@
 """Losses for real-valued labels. Labels with K columns give K outputs, except for quantiles."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.types import Parameter, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.losses.columns import as_vector, each_column, label_columns
 from jaxobj.objectives.objective import objective
@@ -48,15 +47,15 @@ def log_cosh(margin: Array, y: Array) -> Array:
     return jnp.where(size < 1, near, size + jnp.log1p(jnp.exp(-2 * size)) - jnp.log(2))
 
 
-def _levels(rows: Rows, *, tau: Any) -> int | None:
+def _levels(rows: Rows, *, tau: Parameter) -> int | None:
     return len(tau) if jnp.ndim(tau) else None
 
 
-def _in_order(margin: Array, *, tau: Any) -> Array:
+def _in_order(margin: Array, *, tau: float | Array) -> Array:
     return jnp.sort(margin)[jnp.argsort(jnp.argsort(tau))] if jnp.ndim(tau) else margin
 
 
-def _tilt(margin: Array, y: Array, tau: Any) -> Array:
+def _tilt(margin: Array, y: Array, tau: float | Array) -> Array:
     if jnp.ndim(y) or jnp.shape(margin) != jnp.shape(tau):
         raise ValueError(
             f"A row needs one label, and a margin for each level in `tau`, but `y` has shape "
@@ -66,13 +65,13 @@ def _tilt(margin: Array, y: Array, tau: Any) -> Array:
 
 
 @objective(outputs=_levels, link=_in_order)
-def quantile(margin: Array, y: Array, *, tau: Any = 0.5) -> Array:
+def quantile(margin: Array, y: Array, *, tau: float | Array = 0.5) -> Array:
     """The pinball loss at a level `tau` in (0, 1), or at several, whose predictions never cross."""
     return jnp.sum(_tilt(margin, y, tau) * (margin - y) * jnp.sign(margin - y))
 
 
 @objective(outputs=_levels, link=_in_order)
-def expectile(margin: Array, y: Array, *, tau: Any = 0.5) -> Array:
+def expectile(margin: Array, y: Array, *, tau: float | Array = 0.5) -> Array:
     """Squared error weighted by `tau` below the label and `1 − tau` above; one level or several."""
     return jnp.sum(_tilt(margin, y, tau) * (margin - y) ** 2)
 
@@ -84,7 +83,7 @@ def squared_log(margin: Array, y: Array) -> Array:
 
 
 @objective(outputs=label_columns, labels=lambda y: ~jnp.isinf(as_vector(y)))
-def masked_squared_error(margin: Array, y: Any) -> Array:
+def masked_squared_error(margin: Array, y: PyTree) -> Array:
     """Squared error over several targets, of which a NaN one counts for nothing."""
     is_known = ~jnp.isnan(as_vector(y))
     # The NaN must go before it meets the margin, or it would come back through the gradient.

@@ -1,13 +1,15 @@
 """Accelerated failure time: log(time) = margin + scale · noise."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.losses.classification import softplus
 from jaxobj.objectives.objective import objective
+
+_Curve = Callable[[Array], Array]
+_Interval = Array | tuple[Array, Array] | Mapping[str, Array]
 
 
 def _normal_log_cdf(z: Array) -> Array:
@@ -21,7 +23,7 @@ def _extreme_log_cdf(z: Array) -> Array:
 
 
 # The noise's log density, log distribution function and log survival function.
-_NOISES: dict[str, tuple[Any, Any, Any]] = {
+_NOISES: dict[str, tuple[_Curve, _Curve, _Curve]] = {
     "normal": (
         lambda z: -(z**2 + jnp.log(2 * jnp.pi)) / 2,
         _normal_log_cdf,
@@ -36,7 +38,7 @@ _NOISES: dict[str, tuple[Any, Any, Any]] = {
 }
 
 
-def _interval(y: Any) -> tuple[Array, Array]:
+def _interval(y: _Interval) -> tuple[Array, Array]:
     if isinstance(y, Mapping) and y.keys() == {"lower", "upper"}:
         return y["lower"], y["upper"]
     if isinstance(y, Mapping) or jnp.shape(jnp.asarray(y)) != (2,):
@@ -44,13 +46,13 @@ def _interval(y: Any) -> tuple[Array, Array]:
     return y[0], y[1]
 
 
-def _is_interval(y: Any) -> Array:
+def _is_interval(y: _Interval) -> Array:
     lower, upper = _interval(y)
     return (lower >= 0) & (lower < jnp.inf) & (upper >= lower) & (upper > 0)
 
 
 @objective(link=jnp.exp, labels=_is_interval)
-def aft(margin: Array, y: Any, *, scale: float = 1.0, noise: str = "normal") -> Array:
+def aft(margin: Array, y: _Interval, *, scale: float = 1.0, noise: str = "normal") -> Array:
     """The likelihood of a time between `y = (lower, upper)`.
 
     Equal bounds are an exact time, `upper = inf` is right-censored and `lower = 0` left-censored.

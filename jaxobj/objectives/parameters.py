@@ -4,14 +4,17 @@ import functools
 import inspect
 import numbers
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import Parameter
+
+T = TypeVar("T")
 
 # A clear word decides by itself. A short one needs the other argument to agree.
 _NAMES = (
@@ -22,14 +25,14 @@ _NAMES = (
 )
 
 
-def unwrap_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
+def unwrap_partial(function: Callable[..., T]) -> tuple[Callable[..., T], dict[str, Parameter]]:
     """A keyword `partial` as its function and keywords, so that a fresh one does not recompile."""
     if isinstance(function, functools.partial) and not function.args:
         return function.func, dict(function.keywords)
     return function, {}
 
 
-def named_arguments(function: Callable[..., Any], skip: int) -> dict[str, Any]:
+def named_arguments(function: Callable[..., object], skip: int) -> dict[str, Parameter]:
     """The arguments after the first `skip`, with their defaults. `**` stands for `**kwargs`."""
     return {
         "**" if p.kind is p.VAR_KEYWORD else p.name: p.default
@@ -46,7 +49,7 @@ def _likeness(name: str) -> int:
     return next((weight for weight, known in _NAMES if spellings & set(known.split())), 0)
 
 
-def require_margin_first(function: Callable[..., Any], what: str) -> None:
+def require_margin_first(function: Callable[..., object], what: str) -> None:
     """scikit-learn's order would train the mirror image of the loss, and only the names show it."""
     names = list(inspect.signature(function).parameters)[:2]
     if len(names) == 2 and _likeness(names[1]) - _likeness(names[0]) >= 2:
@@ -56,7 +59,7 @@ def require_margin_first(function: Callable[..., Any], what: str) -> None:
         )
 
 
-def normalise(value: Any, previous: Any) -> Any:
+def normalise(value: Parameter, previous: Parameter) -> Parameter:
     """Lists of floats become arrays, and `delta=2` a float where `delta` was a float before."""
     if isinstance(value, list | tuple) and value and is_traced(value[0]) and not np.ndim(value[0]):
         return jnp.asarray(value)
@@ -68,7 +71,7 @@ def normalise(value: Any, previous: Any) -> Any:
     return float(value) if isinstance(value, np.floating) else value
 
 
-def is_dynamic(value: Any) -> bool:
+def is_dynamic(value: object) -> bool:
     leaves = jax.tree.leaves(value)
     is_numeric = [isinstance(leaf, float | np.ndarray | jax.Array) for leaf in leaves]
     return any(is_numeric) and all(
@@ -76,7 +79,7 @@ def is_dynamic(value: Any) -> bool:
     )
 
 
-def call_with(function: Callable[..., Any], *arguments: Any, available: dict[str, Any]) -> Any:
+def call_with(function: Callable[..., T], *arguments: object, available: Mapping[str, object]) -> T:
     """Call `function`, adding whichever `available` values it names as keyword-only arguments."""
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -5,15 +5,16 @@ import functools
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
-def _look_up(function: Any, path: str) -> Any:
+def _look_up(function: object, path: str) -> Any:
     module = sys.modules.get(getattr(function, "__module__", ""))
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path.split("."), module)
 
 
-def name_through_owner(function: Any) -> None:
+def name_through_owner(function: Callable[..., object]) -> None:
     """A decorated loss's name belongs to its objective, so name it and its lambdas as fields."""
     path = getattr(function, "__qualname__", "").removesuffix(".function")
     owner = _look_up(function, path)
@@ -29,11 +30,11 @@ def name_through_owner(function: Any) -> None:
 class _Name:
     name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], object], tuple[str]]:
         return pkgutil.resolve_name, (self.name,)
 
 
-def by_name(value: Any) -> Any:
+def by_name(value: object) -> object:
     """`value` or, for a library's jitted function such as `jax.nn.sigmoid`, a reference to it."""
     path = getattr(value, "__qualname__", "")
     found = _look_up(value, path)

@@ -1,7 +1,5 @@
 """The search between bins, for given nodes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,7 +14,7 @@ from jaxobj.splits.candidates import (
     pick_binned,
 )
 from jaxobj.splits.scan import Choice, Search
-from jaxobj.splits.stats import Channels
+from jaxobj.splits.stats import Channels, Stats
 
 
 def footprint(data: BinnedData, nodes: int, channels: Channels, counts_rows: bool = False) -> int:
@@ -24,14 +22,22 @@ def footprint(data: BinnedData, nodes: int, channels: Channels, counts_rows: boo
     return footprints.of_histograms(data.layout, rows, nodes, size, channels.is_full)
 
 
-def _histograms(kernel: Kernel, data: BinnedData, stats: Any, node: Any, nodes: int) -> Histograms:
+def _histograms(
+    kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, nodes: int
+) -> Histograms:
     return kernel.histograms(
         data.stored, data.layout, stats, node, roots=nodes, width=nodes, nodes=nodes
     )
 
 
 def all_gains(
-    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
+    kernel: Kernel,
+    data: BinnedData,
+    stats: Stats,
+    node: Array | None,
+    search: Search,
+    *,
+    nodes: int,
 ) -> tuple[Array, ...]:
     histograms, parts = _histograms(kernel, data, stats, node, nodes), []
     width = data.thresholds.shape[1] - 1
@@ -45,7 +51,13 @@ def all_gains(
 
 
 def best(
-    kernel: Kernel, data: BinnedData, stats: Any, node: Any, search: Search, *, nodes: int
+    kernel: Kernel,
+    data: BinnedData,
+    stats: Stats,
+    node: Array | None,
+    search: Search,
+    *,
+    nodes: int,
 ) -> tuple[Choice, Array]:
     histograms = _histograms(kernel, data, stats, node, nodes)
     picks = pick_binned(kernel, data, histograms, nodes, search)

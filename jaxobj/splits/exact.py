@@ -1,6 +1,7 @@
 """The search between every two distinct values, for given nodes."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,10 @@ from jaxobj.kernels.gpu import footprints
 from jaxobj.splits.candidates import (
     sorted_candidates,
 )
-from jaxobj.splits.scan import Choice, Search
-from jaxobj.splits.stats import Channels
+from jaxobj.splits.scan import Candidates, Choice, Search
+from jaxobj.splits.stats import Channels, Stats
 
+T = TypeVar("T")
 _SORTED_TOGETHER = 2**21  # cells
 
 
@@ -23,8 +25,13 @@ def footprint(X: Array, nodes: int, channels: Channels, counts_rows: bool) -> in
 
 
 def _each_group(
-    kernel: Kernel, X: Array, stats: Any, node: Any, nodes: int, action: Any
-) -> tuple[Any, Array]:
+    kernel: Kernel,
+    X: Array,
+    stats: Stats,
+    node: Array | None,
+    nodes: int,
+    action: Callable[[Candidates], T],
+) -> tuple[T, Array]:
     """`action(candidates)` for `[nodes, groups]` of features, and each group's first feature."""
     rows, features = X.shape
     groups = -(-features // max(2, _SORTED_TOGETHER // rows))
@@ -32,7 +39,7 @@ def _each_group(
     columns = jnp.pad(X.T, ((0, groups * size - features), (0, 0)), constant_values=jnp.nan)
     joined = jnp.concatenate([column.T for column in stats])
 
-    def in_node(index: Array) -> Any:
+    def in_node(index: Array) -> T:
         is_member = jnp.full((1, rows), True) if node is None else (node == index)[None]
         own = jnp.where(is_member, joined, 0)
         return lax.map(
@@ -46,9 +53,9 @@ def _each_group(
 
 
 def all_gains(
-    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+    kernel: Kernel, X: Array, stats: Stats, node: Array | None, search: Search, *, nodes: int
 ) -> tuple[Array, ...]:
-    def action(candidates: Any) -> Any:
+    def action(candidates: Candidates) -> tuple[Array, Array, Array]:
         gain, missing_left = search.gains(candidates)
         return gain[:, :-1], candidates.threshold[:, :-1], missing_left[:, :-1]
 
@@ -57,7 +64,7 @@ def all_gains(
 
 
 def best(
-    kernel: Kernel, X: Array, stats: Any, node: Any, search: Search, *, nodes: int
+    kernel: Kernel, X: Array, stats: Stats, node: Array | None, search: Search, *, nodes: int
 ) -> tuple[Choice, Array]:
     found, firsts = _each_group(kernel, X, stats, node, nodes, lambda own: search.best(own, kernel))
     found = found._replace(feature=found.feature + firsts[None])

@@ -6,11 +6,12 @@ broadcast along the axes after it, which is the order in which XLA can vectorise
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import scalar
 from jaxobj._core.pytree import pytree
@@ -65,7 +66,7 @@ class Regularizers:
     influence: Array | None = None
 
     @classmethod
-    def of(cls, *values: Any) -> "Regularizers":
+    def of(cls, *values: ArrayLike) -> "Regularizers":
         """From users' values, in the order of the fields."""
         return cls(*map(scalar, values, _NAMES))
 
@@ -114,7 +115,7 @@ def _solve(matrix: Array, vector: Array, diagonal: Array) -> Array:
     size = len(vector)
     noise = 16 * np.finfo(matrix.dtype).eps * abs(diagonal)
 
-    def eliminate(k: Any, system: Array) -> Array:
+    def eliminate(k: int | Array, system: Array) -> Array:
         pivot = _divide(system[k], system[k, k][None], (system[k, k] > noise[k])[None])[None]
         is_pivot = per_output(jnp.arange(size) == k, system)
         return jnp.where(is_pivot, pivot, system - system[:, k, None] * pivot)

@@ -5,10 +5,11 @@ Binned, exact and categorical searches all present their candidates in one form.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree, static
@@ -61,7 +62,7 @@ class Search:
     is_usable: Array | None = None  # [features]
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.rules.gamma.dtype
 
     def node_axes(self) -> "Search":
@@ -91,7 +92,9 @@ class Search:
         gain = jnp.where(gain < jnp.inf, gain, jnp.inf)
         return jnp.where(is_allowed, gain, -jnp.inf), weights[0], weights[1]
 
-    def _required_order(self, feature: Any, threshold: Array) -> Array | None:
+    def _required_order(
+        self, feature: Array | tuple[slice, None], threshold: Array
+    ) -> Array | None:
         """Missing values have no order, so they may be parted from the rest either way."""
         return None if self.monotone is None else self.monotone[feature] * (threshold > -jnp.inf)
 

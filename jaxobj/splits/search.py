@@ -14,7 +14,7 @@ from jaxobj._core.arrays import along_rows, numbers, require_rows, whole_number
 from jaxobj._core.memory import require_memory
 from jaxobj._core.pytree import pytree
 from jaxobj._core.status import Fault, Status, first_fault, flag, flag_rows, raise_if_known
-from jaxobj._core.types import Numbers
+from jaxobj._core.types import EitherArray, Numbers
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
@@ -60,8 +60,14 @@ class Split:
 
 @functools.partial(jax.jit, static_argnames=("nodes", "wants_all"))
 def _search(
-    data: Any, g: Array, h: Array, node: Any, rules: Regularizers, nodes: int, wants_all: bool
-) -> Any:
+    data: Any,
+    g: Array,
+    h: Array,
+    node: Array | None,
+    rules: Regularizers,
+    nodes: int,
+    wants_all: bool,
+) -> SplitGains | Split:
     channels, is_binned = Channels.of(g, h), isinstance(data, BinnedData)
     statuses = [rules.status(channels.is_full), *([data.status] if is_binned else [])]
     if node is not None:
@@ -94,7 +100,9 @@ def _search(
     )  # fmt: skip
 
 
-def _read_features(X: Any, max_bins: int | None) -> tuple[Any, Schema]:
+def _read_features(
+    X: Numbers | BinnedData, max_bins: int | None
+) -> tuple[Array | BinnedData, Schema]:
     if not isinstance(X, BinnedData) and max_bins is not None:
         X = bin_features(X, max_bins=max_bins)
     if isinstance(X, BinnedData):
@@ -107,7 +115,9 @@ def _read_features(X: Any, max_bins: int | None) -> tuple[Any, Schema]:
     return schema.to_working(values), schema
 
 
-def _read_nodes(node: Any, num_nodes: int | None, rows: int) -> tuple[Any, int]:
+def _read_nodes(
+    node: Numbers | None, num_nodes: int | None, rows: int
+) -> tuple[EitherArray | None, int]:
     if (node is None) != (num_nodes is None):
         raise ValueError("Pass `node` and `num_nodes` together.")
     if node is None:
@@ -120,9 +130,16 @@ def _read_nodes(node: Any, num_nodes: int | None, rows: int) -> tuple[Any, int]:
 
 
 def _run(
-    X: Any, gradient: Any, hessian: Any, max_bins: int | None, node: Any, num_nodes: int | None,
-    rules: Regularizers, *, wants_all: bool,
-) -> Any:  # fmt: skip
+    X: Numbers | BinnedData,
+    gradient: Numbers,
+    hessian: Numbers,
+    max_bins: int | None,
+    node: Numbers | None,
+    num_nodes: int | None,
+    rules: Regularizers,
+    *,
+    wants_all: bool,
+) -> Any:
     data, schema = _read_features(X, max_bins)
     g, h = read_stats(gradient, hessian)
     require_rows(g, "gradient", len(data), "X")

@@ -1,13 +1,16 @@
 """Per-row gradients and Hessians, as the channels that kernels add up."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
 from jaxobj._core.arrays import count_rows, floats
 from jaxobj._core.status import Fault, Status, first_fault, flag_non_finite
+from jaxobj._core.types import Numbers
 from jaxobj.splits.newton import Sums
+
+Stats = tuple[Array, Array]  # each row's gradients and Hessians
 
 
 class Channels(NamedTuple):
@@ -17,7 +20,7 @@ class Channels(NamedTuple):
     is_full: bool
 
     @classmethod
-    def of(cls, g: Any, h: Any) -> "Channels":
+    def of(cls, g: Array, h: Array) -> "Channels":
         return cls(g.shape[1] if g.ndim == 2 else 1, h.ndim == 3)
 
     @property
@@ -33,7 +36,7 @@ def as_columns(g: Array, h: Array) -> tuple[Array, Array]:
     return g.reshape(len(g), math.prod(g.shape[1:])), h.reshape(len(h), math.prod(h.shape[1:]))
 
 
-def read_stats(gradient: Any, hessian: Any, suffix: str = "") -> tuple[Array, Array]:
+def read_stats(gradient: Numbers, hessian: Numbers, suffix: str = "") -> tuple[Array, Array]:
     g, h = floats(gradient, f"gradient{suffix}"), floats(hessian, f"hessian{suffix}")
     if g.ndim == 0 or len(g):
         count_rows(g, f"gradient{suffix}")

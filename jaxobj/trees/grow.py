@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.newton import Regularizers, leaf_weight
 from jaxobj.splits.scan import Search
-from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.splits.stats import Channels, Stats, as_columns, read_stats, stats_status
 from jaxobj.trees.growth import Sizes, grow
 from jaxobj.trees.monotone import constrain, read_monotone
 from jaxobj.trees.tree import Tree
@@ -49,7 +48,7 @@ def as_binned(
     return X
 
 
-def read_depth(max_depth: Any, data: BinnedData, channels: Channels) -> int:
+def read_depth(max_depth: int, data: BinnedData, channels: Channels) -> int:
     depth = whole_number(max_depth, "max_depth", 1, MAX_DEPTH)
     sizes, is_cpu = Sizes.of(depth, len(data)), jax.default_backend() == "cpu"
     require_memory(
@@ -70,7 +69,9 @@ def leaf_sums(values: Array, leaf: Array, nodes: int, shards: RowShards | None) 
     return on_kernel(_group_sums, columns, leaf, nodes=nodes, shards=shards, in_rows=0)
 
 
-def _newton_weights(shards: Any, tree: Tree, leaf: Array, stats: Any, search: Search) -> Array:
+def _newton_weights(
+    shards: RowShards | None, tree: Tree, leaf: Array, stats: Stats, search: Search
+) -> Array:
     """What growth computes for a fixed structure, in a form that can be differentiated."""
     sums = tree.subtree_sums(
         leaf_sums(jnp.concatenate(stats, axis=1), leaf, len(tree.left), shards)
@@ -98,7 +99,7 @@ def grow_on(
 
 @functools.partial(jax.jit, static_argnames="depth")
 def _grow_tree(
-    data: BinnedData, g: Array, h: Array, rules: Regularizers, monotone: Any, depth: int
+    data: BinnedData, g: Array, h: Array, rules: Regularizers, monotone: Array | None, depth: int
 ) -> Tree:
     tree, _ = grow_on(data, g, h, rules, depth, monotone=monotone)
     overflow = flag(Fault.OVERFLOW, jnp.any(tree.gain == jnp.inf))

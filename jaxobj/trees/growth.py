@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,12 @@ from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Histograms, Index, Kernel, Level
 from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned
 from jaxobj.splits.newton import Bounds
-from jaxobj.splits.scan import Choice, Search
+from jaxobj.splits.scan import Choice, Pick, Search
+from jaxobj.splits.stats import Stats
 from jaxobj.trees.monotone import child_bounds, unbounded
 from jaxobj.trees.tree import Tree
 
+T = TypeVar("T")
 _SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
 
 
@@ -57,13 +60,18 @@ class _Nodes(NamedTuple):
     goes_left: Array
 
 
-def _put(arrays: Any, values: Any, start: Any) -> Any:
+_Scanned = tuple[Histograms, tuple[Pick, Array]]
+_SplitLevel = Callable[[Index, _Frontier], tuple[_Frontier, _Nodes]]
+_NoNodes = Callable[..., _Nodes]
+
+
+def _put(arrays: T, values: T, start: Index) -> T:
     return jax.tree.map(
         lambda a, v: lax.dynamic_update_slice_in_dim(a, v, start, 0), arrays, values
     )
 
 
-def _take(arrays: Any, start: Any, count: int) -> Any:
+def _take(arrays: T, start: Index, count: int) -> T:
     return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, count), arrays)
 
 
@@ -76,7 +84,7 @@ def _search_level(
     chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
     search = dataclasses.replace(search, bounds=frontier.bounds)
 
-    def scan(index: Any, state: tuple[Histograms, Any]) -> tuple[Histograms, Any]:
+    def scan(index: Index, state: _Scanned) -> _Scanned:
         histograms = state[0].at(index * chunk, chunk)
         own = dataclasses.replace(search, bounds=_take(search.bounds, index * chunk, chunk))
         return histograms, _put(
@@ -134,7 +142,9 @@ def _no_nodes(data: BinnedData, search: Search, first: int, stop: int) -> _Nodes
     )
 
 
-def _in_a_loop(split: Any, no_nodes: Any, sizes: Sizes, root: _Frontier) -> tuple[_Nodes, Array]:
+def _in_a_loop(
+    split: _SplitLevel, no_nodes: _NoNodes, sizes: Sizes, root: _Frontier
+) -> tuple[_Nodes, Array]:
     """Every level has the same shape, so it is compiled once, and the loop may end early."""
 
     def add_level(state: tuple[Array, _Frontier, _Nodes]) -> tuple[Array, _Frontier, _Nodes]:
@@ -150,7 +160,9 @@ def _in_a_loop(split: Any, no_nodes: Any, sizes: Sizes, root: _Frontier) -> tupl
     return _take(nodes, 0, sizes.nodes), last.histograms.leaves(nodes.left, last.stop)
 
 
-def _unrolled(split: Any, no_nodes: Any, sizes: Sizes, frontier: _Frontier) -> tuple[_Nodes, Array]:
+def _unrolled(
+    split: _SplitLevel, no_nodes: _NoNodes, sizes: Sizes, frontier: _Frontier
+) -> tuple[_Nodes, Array]:
     """Every level has its own shape and place. The gaps are closed once, at the end."""
     levels, flags = [], [frontier.exists]
     for depth in range(sizes.depth):
@@ -196,7 +208,7 @@ def _as_tree(data: BinnedData, sizes: Sizes, nodes: _Nodes) -> Tree:
 def grow(
     kernel: Kernel,
     data: BinnedData,
-    stats: Any,
+    stats: Stats,
     counts: Array | None,
     search: Search,
     *,

@@ -1,18 +1,17 @@
 """Monotone constraints. Each node's weight stays in an interval that its ancestors have left it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._core.types import Monotone
 from jaxobj.data.schema import Schema, column_position
 from jaxobj.splits.newton import Bounds
 from jaxobj.trees.tree import Tree
 
 
-def read_monotone(monotone: Any, schema: Schema, is_full: bool) -> Array | None:
+def read_monotone(monotone: Monotone | None, schema: Schema, is_full: bool) -> Array | None:
     """−1, 0 or 1 for each feature, from a sequence of those or from a dict by name or position."""
     if monotone is None:
         return None
@@ -59,7 +58,7 @@ def constrain(tree: Tree, weight: Array, monotone: Array) -> Array:
     """`[nodes, outputs]` weights, clipped from the root down so that the constraints hold."""
     children = jnp.where(tree.is_leaf, len(weight), tree.left)[:, None] + jnp.arange(2)[None]
 
-    def down(_: Any, bounds: Bounds) -> Bounds:
+    def down(_: Array, bounds: Bounds) -> Bounds:
         left, right = (jnp.clip(weight[tree.left + side], *bounds) for side in range(2))
         below = child_bounds(bounds, monotone[tree.feature], tree.threshold, left, right)
         return jax.tree.map(lambda old, new: old.at[children].set(new, mode="drop"), bounds, below)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,20 @@ from jax import Array
 
 from jaxobj._core.arrays import constant
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import EitherArray, Numbers
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import match_features
-from jaxobj.kernels.base import Forest, Kernel
+from jaxobj.kernels.base import Forest, Index, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 
+if TYPE_CHECKING:
+    from jaxobj.trees.tree import Tree
+
+S = TypeVar("S")
+T = TypeVar("T")
+Walk = Callable[["Tree", Index], Array]
 _BATCH_CELLS = 2**22
 
 
@@ -25,7 +32,9 @@ def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, d
     return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
 
 
-def walk(values: Array, rows: Any, shards: RowShards | None, trees: Any, count: Any) -> Array:
+def walk(
+    values: Array, rows: Index, shards: RowShards | None, trees: "Tree", count: Index
+) -> Array:
     """The sum of each row's leaves in the first `count` of `trees`."""
     shape = (len(values), *trees.value.shape[trees.left.ndim :])
     if trees.left.size == 0:
@@ -40,13 +49,20 @@ def walk(values: Array, rows: Any, shards: RowShards | None, trees: Any, count: 
 
 
 @functools.partial(jax.jit, static_argnames=("function", "shards"))
-def _apply(function: Any, owner: Any, values: Any, offset: Any, rows: Any, shards: Any) -> Any:
+def _apply(
+    function: Callable[[S, Walk, Array | None], T],
+    owner: S,
+    values: Array | BinnedData,
+    offset: Array | None,
+    rows: Array,
+    shards: RowShards | None,
+) -> T:
     if isinstance(values, BinnedData):
         values = values.values()
     return function(owner, functools.partial(walk, values, rows, shards), offset)
 
 
-def _require_same_bins(data: BinnedData, trees: Any) -> None:
+def _require_same_bins(data: BinnedData, trees: "Tree") -> None:
     """Bins say which side of a threshold a value is on only if the threshold is one of theirs."""
     fits = data.schema == trees.schema
     if fits and not is_traced(data.thresholds, trees):
@@ -61,14 +77,24 @@ def _require_same_bins(data: BinnedData, trees: Any) -> None:
         )
 
 
-def read_rows_to_predict(X: Any, trees: Any) -> Any:
+@overload
+def read_rows_to_predict(X: BinnedData, trees: "Tree") -> BinnedData: ...
+@overload
+def read_rows_to_predict(X: Numbers, trees: "Tree") -> EitherArray: ...
+def read_rows_to_predict(X: Numbers | BinnedData, trees: "Tree") -> EitherArray | BinnedData:
     if isinstance(X, BinnedData):
         _require_same_bins(X, trees)
         return X
     return match_features(X, trees.schema)
 
 
-def predict_rows(function: Callable[..., Any], owner: Any, X: Any, offset: Any, trees: Any) -> Any:
+def predict_rows(
+    function: Callable[[S, Walk, Array | None], T],
+    owner: S,
+    X: Numbers | BinnedData,
+    offset: Any,
+    trees: "Tree",
+) -> T:
     """`function(owner, walk, offset)` for the rows of `X`, where `walk(trees, count)` sums leaves.
 
     `offset` is None, or a function that reads the offsets given the number of rows.

@@ -1,7 +1,6 @@
 """A tree as arrays."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,12 @@ from jax import Array, lax
 from jaxobj._core.arrays import member_index
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
-from jaxobj._core.types import Numbers
+from jaxobj._core.types import EitherArray, Numbers, Selection
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh
-from jaxobj.trees.predict import predict_rows
+from jaxobj.trees.predict import Walk, predict_rows
 
 NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
@@ -48,7 +47,7 @@ class Tree:
     def is_leaf(self) -> Array:
         return self.left == np.arange(self.left.shape[-1]).reshape(*[1] * (self.left.ndim - 1), -1)
 
-    def __getitem__(self, index: Any) -> "Tree":
+    def __getitem__(self, index: Selection) -> "Tree":
         """One of several stacked trees."""
         if self.left.ndim == 1:
             raise TypeError("Only stacked trees can be indexed. For a node, index a field.")
@@ -77,6 +76,7 @@ class Tree:
 
     def condition(self, node: int) -> str:
         """What sends a row left at a node, in words."""
+        threshold: EitherArray
         feature, threshold = int(self.feature[node]), self.threshold[node]
         name, missing = self.schema.label(feature), bool(self.missing_left[node])
         if self.is_categorical[node]:
@@ -111,7 +111,7 @@ class Tree:
     def subtree_sums(self, at_leaves: Array) -> Array:
         """For each node, the sum of `[nodes, channels]` values over the leaves below it."""
 
-        def up(_: Any, sums: Array) -> Array:
+        def up(_: Array, sums: Array) -> Array:
             return jnp.where(
                 self.is_leaf[:, None], at_leaves, sums[self.left] + sums[self.left + 1]
             )
@@ -119,6 +119,6 @@ class Tree:
         return lax.fori_loop(0, self.depth, up, at_leaves)
 
 
-def _leaf_values(tree: Tree, walk: Any, offset: None) -> Array:
+def _leaf_values(tree: Tree, walk: Walk, offset: Array | None) -> Array:
     total = walk(tree, 1)
     return total if tree.status is None else tree.status.poison(total)

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxobj._core.pytree import pytree
-from jaxobj._core.types import Labels, Numbers
+from jaxobj._core.types import EitherArray, Labels, Numbers, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import row_shards
 from jaxobj.objectives.objective import Objective, Stage, objective
@@ -27,7 +28,7 @@ _SHARDED = (
 
 @pytree
 class CoupledRows(Rows):
-    layout: Any = None  # which rows belong together
+    layout: PyTree = None  # which rows belong together
     gain: Array | None = None  # for NDCG; `screen` finds it, so that rounds need not
 
     def __post_init__(self) -> None:
@@ -47,7 +48,7 @@ class Coupled(Objective):
         jax.tree_util.register_dataclass(cls)
 
     @classmethod
-    def of(cls, loss: Callable[..., Any], **options: Any) -> Self:
+    def of(cls, loss: Callable[..., ArrayLike], **options: Any) -> Self:
         return cls(**vars(objective(loss))).with_options(**options)
 
     def with_options(self, **options: Any) -> Self:
@@ -75,7 +76,7 @@ class Coupled(Objective):
         rows, _ = super().read(columns, sample_weight, offset, ())
         return CoupledRows(rows.y, rows.weight, rows.offset, layout=layout), ()
 
-    def arrange(self, columns: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    def arrange(self, columns: dict[str, PyTree]) -> tuple[dict[str, PyTree], PyTree]:
         """The columns as numbers, and the layout of the rows."""
         raise NotImplementedError
 
@@ -98,7 +99,7 @@ class Coupled(Objective):
         """Only differences between margins count, unless a subclass says otherwise."""
         return self.start_value(shape)
 
-    def _named_columns(self, y: Any) -> dict[str, Any]:
+    def _named_columns(self, y: object) -> dict[str, PyTree]:
         from jaxobj.data.tables import as_table  # it loads narwhals, which is slow
 
         table = None if isinstance(y, Mapping) else as_table(y)
@@ -124,7 +125,7 @@ class Coupled(Objective):
         return super()._run(stage, given, y, sample_weight, offset)
 
 
-def _refuse_shards(*arguments: Any) -> None:
+def _refuse_shards(*arguments: object) -> None:
     leaves = jax.tree.leaves(arguments, is_leaf=lambda x: isinstance(x, list))
     if any(map(row_shards, leaves)):
         raise ValueError(_SHARDED)
@@ -141,7 +142,7 @@ def _as_far_as_known(reach: Array, shift: Array, derivatives: tuple[Array, Array
     return jnp.where(is_known, g * shift + h * shift**2 / 2, jnp.nan)
 
 
-def take(columns: T, index: Array) -> T:
+def take(columns: T, index: EitherArray) -> T:
     """The rows `index` of each array."""
 
     def look_up(column: Array) -> Array:
@@ -153,7 +154,7 @@ def take(columns: T, index: Array) -> T:
     return jax.tree.map(look_up, columns)
 
 
-def require_flat(column: Any, name: str) -> None:
+def require_flat(column: object, name: str) -> None:
     if getattr(column, "ndim", None) != 1:
         shape = jax.tree.map(np.shape, column)
         raise ValueError(f"`y[{name!r}]` must hold one value for each row, not shape {shape}.")

@@ -1,10 +1,11 @@
 """Queries of any size, as a few rectangular blocks of row numbers."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxobj._core.pytree import is_traced, pytree, static
+from jaxobj._core.types import EitherArray, Labels
 from jaxobj.objectives.coupled.base import remembered, require_flat
 
 # Each block is compiled apart, so a new one must save this share of all the work.
@@ -16,17 +17,17 @@ _FREE_CELLS, _FREE_PAIRS = 2**13, 2**20
 class Block:
     """Queries of similar size, whose rows lie along `axis`. The last row is repeated as padding."""
 
-    index: Any
-    size: Any  # of each query
+    index: EitherArray
+    size: EitherArray  # of each query
     axis: int = static()
 
 
 class Groups(NamedTuple):
     blocks: tuple[Block, ...]
-    cell: Any  # [rows]: where each row is, with the blocks flattened and joined
+    cell: EitherArray  # [rows]: where each row is, with the blocks flattened and joined
 
 
-def read_groups(ids: Any) -> tuple[Any, Groups]:
+def read_groups(ids: Labels) -> tuple[EitherArray, Groups]:
     """A number for each row's id, which is −1 if it is missing, and the blocks."""
     if is_traced(ids[:1] if isinstance(ids, list | tuple) else ids):
         raise ValueError(
@@ -78,7 +79,7 @@ def _block(order: np.ndarray, start: np.ndarray, size: np.ndarray, width: int) -
 
 
 @remembered
-def _arrange(ids: np.ndarray) -> tuple[Any, Groups]:
+def _arrange(ids: np.ndarray) -> tuple[EitherArray, Groups]:
     code = _codes(ids)
     order = np.argsort(code, kind="stable")
     starts = np.flatnonzero(np.diff(code[order], prepend=-2))

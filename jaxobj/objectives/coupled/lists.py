@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.steps.apart import FLAT
@@ -20,7 +22,9 @@ class Listwise(Ranking):
 
     has_flat_labels = False
 
-    def __call__(self, margin: Any, y: Any, where: Any = None, weights: Any = None) -> Array:
+    def __call__(
+        self, margin: Any, y: PyTree, where: Array | None = None, weights: Array | None = None
+    ) -> Array:
         """One query's loss."""
         where = jnp.ones(len(margin), bool) if where is None else where
         masks = {"where": where, "weights": where * 1.0 if weights is None else weights}
@@ -95,7 +99,15 @@ class Shares(Ranking):
         return queries.weights * g, queries.weights * h
 
 
-def listwise(loss: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+@overload
+def listwise(loss: Callable[..., ArrayLike], /, **options: Any) -> Listwise: ...
+@overload
+def listwise(
+    loss: None = None, /, **options: Any
+) -> Callable[[Callable[..., ArrayLike]], Listwise]: ...
+def listwise(
+    loss: Callable[..., ArrayLike] | None = None, /, **options: Any
+) -> Listwise | Callable[[Callable[..., ArrayLike]], Listwise]:
     """Turn `loss(margin, label, *, where, params…)`, a scalar for one query, into an `Objective`.
 
     `margin` and `label` hold the query's rows and some padding; `where` is true for the rows that

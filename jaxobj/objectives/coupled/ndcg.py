@@ -1,12 +1,12 @@
 """Normalised discounted cumulative gain, for a block of queries."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import MAX_ROWS, float_type, whole_number
 from jaxobj.data.rows import Rows
@@ -17,11 +17,11 @@ DEFAULT_K = 10
 _COUNTED_WIDTH = 128  # up to here, comparing every pair of rows is quicker than `top_k`
 
 
-def is_relevance(y: Any) -> Array:
+def is_relevance(y: Mapping[str, Array]) -> Array:
     return (y["label"] >= 0) & (y["label"] < jnp.inf)
 
 
-def cutoff(k: Any, queries: Queries) -> int:
+def cutoff(k: int, queries: Queries) -> int:
     return min(whole_number(k, "k", 1, MAX_ROWS), queries.width)
 
 
@@ -63,7 +63,7 @@ def top_places(queries: Queries, rank: Array, k: int) -> Array:
     return jnp.moveaxis(top.reshape(k + 1, count)[:k], 0, queries.axis)
 
 
-def discounts(rank: Array, k: int, dtype: Any) -> Array:
+def discounts(rank: Array, k: int, dtype: DTypeLike) -> Array:
     return jnp.where(rank < k, 1 / jnp.log2(rank.astype(dtype) + 2), 0)
 
 
@@ -79,7 +79,7 @@ def _dcg(queries: Queries, score: Array, gain: Array, k: int) -> Array:
     return queries.sum(gain * shared / ties)
 
 
-def with_gains(rows: Rows, k: Any) -> Rows:
+def with_gains(rows: Rows, k: int) -> Rows:
     """Add each row's 2^label − 1, as a share of the best DCG@k that any order of its query has."""
 
     def gains(queries: Queries) -> Array:
@@ -94,7 +94,7 @@ def with_gains(rows: Rows, k: Any) -> Rows:
     return dataclasses.replace(rows, gain=gain)  # type: ignore[call-arg]
 
 
-def shortfalls(margin: Array, rows: Rows, k: Any) -> Array:
+def shortfalls(margin: Array, rows: Rows, k: int) -> Array:
     """Values whose mean over rows is 1 − the weighted mean of NDCG@k over queries."""
 
     def shares(queries: Queries) -> tuple[Array, Array]:

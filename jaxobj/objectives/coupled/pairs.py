@@ -2,19 +2,22 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxobj._core.control import with_tangent_of
 from jaxobj._core.status import Status
+from jaxobj._core.types import Parameter, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled import ndcg as dcg
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.objectives.objective import Objective
 
+T = TypeVar("T")
 _NEAR = 0.01  # LambdaRank divides by this plus the gap in margins, to favour close pairs
 
 
@@ -41,11 +44,11 @@ class Pairwise(Ranking):
         rows = Row(queries.margin, queries.label, weight, queries.places)
         return rows, rows
 
-    def _over_leaders(self, queries: Queries, add: Callable[..., Any], totals: Any) -> Any:
+    def _over_leaders(self, queries: Queries, add: Callable[[T, Row, Row], T], totals: T) -> T:
         rows, leaders = self.line_up(queries)
 
         @jax.checkpoint
-        def step(rank: Array, totals: Any) -> Any:
+        def step(rank: Array, totals: T) -> T:
             return add(totals, jax.tree.map(lambda x: queries.at(x, rank), leaders), rows)
 
         return lax.fori_loop(0, leaders.rank.shape[queries.axis], step, totals)
@@ -99,14 +102,14 @@ class NdcgPairwise(Pairwise):
     the loss that is reported is 1 − NDCG@k, which differentiates as that sum does.
     """
 
-    def named_arguments(self) -> dict[str, Any]:
+    def named_arguments(self) -> dict[str, Parameter]:
         return {"k": dcg.DEFAULT_K, **super().named_arguments()}
 
     def pair_loss(self) -> Objective:
         own = tuple(param for param in self.static_params if param[0] != "k")
         return Objective(self.function, self.traced_params, own)
 
-    def __call__(self, margin: Any, y: Any) -> Array:
+    def __call__(self, margin: ArrayLike, y: PyTree) -> Array:
         return self.pair_loss()(margin, y)
 
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
@@ -130,9 +133,17 @@ class NdcgPairwise(Pairwise):
         return with_tangent_of(Pairwise.row_losses, shortfalls, self, margin, rows)
 
 
+@overload
 def pairwise(
-    loss: Callable[..., Any] | None = None, /, *, ndcg: bool = False, **options: Any
-) -> Any:
+    loss: Callable[..., ArrayLike], /, *, ndcg: bool = False, **options: Any
+) -> Pairwise: ...
+@overload
+def pairwise(
+    loss: None = None, /, *, ndcg: bool = False, **options: Any
+) -> Callable[[Callable[..., ArrayLike]], Pairwise]: ...
+def pairwise(
+    loss: Callable[..., ArrayLike] | None = None, /, *, ndcg: bool = False, **options: Any
+) -> Pairwise | Callable[[Callable[..., ArrayLike]], Pairwise]:
     """Turn `loss(lead, labels, params…)`, a scalar for one pair, into an `Objective`.
 
     A pair is two rows of a query with different labels. `lead` is the better row's margin minus

@@ -1,7 +1,7 @@
 """Objectives that add up a loss for each query."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +9,19 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows
+from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows, read_labels
 from jaxobj.objectives.coupled.base import Coupled, require_flat, take
-from jaxobj.objectives.coupled.groups import Block, read_groups
+from jaxobj.objectives.coupled.groups import Block, Groups, read_groups
+
+T = TypeVar("T")
 
 
 class Queries(NamedTuple):
     """A block of padded queries, whose rows lie along `axis`. In each, at least one row counts."""
 
     margin: Array
-    label: Any
+    label: PyTree
     where: Array  # which rows count
     weights: Array  # their mean is 1 over the rows that count, and the others have 0
     gain: Any
@@ -62,10 +65,10 @@ def _gather(margin: Array, rows: Any, block: Block) -> tuple[Queries, Array]:
     return queries._replace(margin=margin, where=weights > 0, weights=weights), mean
 
 
-def over_queries(function: Callable[[Queries], Any], margin: Array, rows: Any) -> Any:
+def over_queries(function: Callable[[Queries], T], margin: Array, rows: Any) -> T:
     """`function`'s value for each row, times its query's weight, in the rows' own order."""
 
-    def run(block: Block) -> Any:
+    def run(block: Block) -> T:
         queries, weight = _gather(margin, rows, block)
         counts = queries.where & (weight > 0)
         return jax.tree.map(lambda x: (weight * jnp.where(counts, x, 0)).ravel(), function(queries))
@@ -74,7 +77,9 @@ def over_queries(function: Callable[[Queries], Any], margin: Array, rows: Any) -
     return take(jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts), rows.layout.cell)
 
 
-def slope_and_curvature(loss: Callable[..., Array], x: Array, y: Any) -> tuple[Array, Array]:
+def slope_and_curvature(
+    loss: Callable[..., Array], x: Array, y: tuple[Array, Array]
+) -> tuple[Array, Array]:
     """The first two derivatives of a scalar `loss(x, y)`, in each cell of a block."""
     return jax.vmap(jax.vmap(jax.value_and_grad(jax.grad(loss))))(x, y)
 
@@ -91,7 +96,7 @@ class Ranking(Coupled):
     def query_derivatives(self, queries: Queries) -> tuple[Array, Array]:
         raise NotImplementedError
 
-    def arrange(self, columns: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    def arrange(self, columns: dict[str, PyTree]) -> tuple[dict[str, PyTree], Groups]:
         code, groups = read_groups(columns["group"])
         label = read_labels(columns["label"], "y['label']")
         if self.has_flat_labels:

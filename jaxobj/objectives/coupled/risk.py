@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import count_rows, numbers
 from jaxobj._core.pytree import is_traced, pytree, static
+from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
@@ -19,7 +20,7 @@ from jaxobj.objectives.objective import Objective
 class Times:
     """Each row's position among the times, in rising order. Tied rows share one."""
 
-    position: Any
+    position: EitherArray
     count: int = static()
 
 
@@ -66,7 +67,7 @@ class RiskSets(Coupled):
 
     columns = ("time", "event")
 
-    def arrange(self, columns: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    def arrange(self, columns: dict[str, PyTree]) -> tuple[dict[str, PyTree], Times]:
         columns = {name: numbers(column, f"y[{name!r}]") for name, column in columns.items()}
         for name, column in columns.items():
             require_flat(column, name)
