@@ -1,15 +1,16 @@
 """Matplotlib plots. Each draws on the axes that it is given, or on new ones, and returns them."""
 
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxobj._core.arrays import floats, whole_number
 from jaxobj._core.extras import require
-from jaxobj._core.types import Labels
+from jaxobj._core.types import EitherArray, Labels, Numbers
 from jaxobj.boosting.model import Model
 from jaxobj.data.rows import Rows
 from jaxobj.losses import LossLike, as_objective
@@ -18,6 +19,10 @@ from jaxobj.objectives.objective import Objective
 from jaxobj.splits.search import SplitGains
 from jaxobj.steps.look import diagonal
 from jaxobj.trees.tree import Tree
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
 
 __all__ = ["gains", "importances", "learning_curves", "loss", "tree"]
 
@@ -31,15 +36,20 @@ def _new_axes(columns: int = 1, size: tuple[float, float] = (6.4, 4.0)) -> Any:
     return pyplot.subplots(1, columns, figsize=size, layout="constrained")[1]
 
 
-def _label(name: Any) -> str:
+def _label(name: object) -> str:
     """A user's text, on one line, which Matplotlib will not read as a formula."""
     text = " ".join(str(name).split())
     return (text if len(text) <= _LABEL_WIDTH else f"{text[:_LABEL_WIDTH]}…").replace("$", r"\$")
 
 
 def loss(
-    objective: LossLike, y: Labels, *, margins: Any = None, output: int = 0, axes: Any = None
-) -> Any:
+    objective: LossLike,
+    y: Labels,
+    *,
+    margins: Numbers | None = None,
+    output: int = 0,
+    axes: "Sequence[Axes] | np.ndarray | None" = None,
+) -> "Sequence[Axes] | np.ndarray":
     """One row's loss, gradient and Hessian against its margin, on three axes.
 
     `y` is that row's label, and `margins` are by default 4 either side of its best margin. Of
@@ -72,7 +82,7 @@ def loss(
 
 
 @jax.jit
-def _along(objective: Objective, margins: Any, row: Rows) -> Any:
+def _along(objective: Objective, margins: Array, row: Rows) -> tuple[Array, Array, Array]:
     """One row's loss and derivatives at each of `margins`, finite or not."""
     rows = jax.tree.map(lambda x: x.repeat(len(margins), axis=0), row)
     return objective.evaluate(margins, rows)
@@ -90,9 +100,12 @@ def _centre(objective: Objective, rows: Rows) -> np.ndarray:
 
 
 def gains(
-    candidates: SplitGains, *, features: Any = None, names: Sequence[Any] | None = None,
-    ax: Any = None,
-) -> Any:  # fmt: skip
+    candidates: SplitGains,
+    *,
+    features: int | Sequence[int] | EitherArray | None = None,
+    names: Sequence[object] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
     """Gain against threshold, from `split_gains`, with each feature's best split marked.
 
     `features` lists positions, by default the one with the best gain. `names` has every column's.
@@ -102,6 +115,7 @@ def gains(
     if gain.ndim != 2:
         raise ValueError("These gains are for several nodes. Call `split_gains` without `node=`.")
     ax = _new_axes() if ax is None else ax
+    lines: list[Line2D]
     lines, labels = [], []
     for feature in np.ravel(gain.max(1).argmax() if features is None else features).tolist():
         feature = whole_number(feature, "features", 0, len(gain) - 1)
@@ -116,7 +130,7 @@ def gains(
     return ax
 
 
-def tree(tree: Tree, *, max_depth: int = 3, ax: Any = None) -> Any:
+def tree(tree: Tree, *, max_depth: int = 3, ax: "Axes | None" = None) -> "Axes":
     """The top `max_depth` levels of splits. Of a model, pass one tree: `model.trees[0]`."""
     if not isinstance(tree, Tree) or tree.left.ndim != 1:
         raise TypeError("`tree` must be one tree. For a model's first, pass `model.trees[0]`.")
@@ -167,11 +181,11 @@ def _node_text(tree: Tree, node: int, is_split: bool) -> str:
     return "\n".join(values[:_OUTPUTS_SHOWN] + ["…"] * (len(values) > _OUTPUTS_SHOWN))
 
 
-def _write(ax: Any, x: float, y: float, text: str, box: dict[str, Any]) -> None:
+def _write(ax: "Axes", x: float, y: float, text: str, box: Mapping[str, object]) -> None:
     ax.text(x, y, text, ha="center", va="center", fontsize=8, bbox=box, parse_math=False)
 
 
-def learning_curves(model: Model, *, ax: Any = None) -> Any:
+def learning_curves(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     """The training loss and the validation score after each round, and the best round."""
     model.require_single("learning_curves")
     history = jax.device_get(model.history)
@@ -183,12 +197,13 @@ def learning_curves(model: Model, *, ax: Any = None) -> Any:
         ax.plot(rounds, history.validation, label="validation")
         ax.axvline(best, color="0.5", linestyle=":", label=f"best round: {best}")
     ax.set(xlabel="round", ylabel="loss")
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    locator: Any = ax.xaxis.get_major_locator()  # only some kinds of locator take `integer`
+    locator.set_params(integer=True)
     ax.legend()
     return ax
 
 
-def importances(model: Model, *, top: int = 20, ax: Any = None) -> Any:
+def importances(model: Model, *, top: int = 20, ax: "Axes | None" = None) -> "Axes":
     """The `top` features by their share of the gain, the largest first."""
     shares, names = np.asarray(model.importances()), model.feature_names
     order = np.argsort(-shares, kind="stable")[: whole_number(top, "top", 1, 1000)]

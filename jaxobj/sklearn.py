@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.extras import require
-from jaxobj._core.types import Labels, Numbers
+from jaxobj._core.types import Columns, EitherArray, Labels, Monotone, Numbers, PyTree
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.validation import HeldOut
@@ -17,14 +17,15 @@ from jaxobj.data.features import learn_features
 from jaxobj.data.rows import Rows
 from jaxobj.data.schema import Schema
 from jaxobj.data.tables import as_table
-from jaxobj.losses import as_objective, logistic, softmax
+from jaxobj.losses import LossLike, as_objective, logistic, softmax
 from jaxobj.objectives.coupled.base import Coupled
+from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective
 
 require("sklearn")
 
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
-from sklearn.utils import check_array, check_random_state, column_or_1d  # noqa: E402
+from sklearn.utils import Tags, check_array, check_random_state, column_or_1d  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
 from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
 
@@ -38,7 +39,7 @@ _OWN_PARAMS = ("objective", "max_bins", "categorical", "random_state")
 
 @dataclasses.dataclass(repr=False, eq=False)
 class _Boosted(BaseEstimator):
-    objective: Any = None
+    objective: LossLike | None = None
     _: dataclasses.KW_ONLY
     rounds: int = 100
     learning_rate: float = 0.1
@@ -52,13 +53,13 @@ class _Boosted(BaseEstimator):
     min_child_weight: float = 1.0
     subsample: float = 1.0
     colsample: float = 1.0
-    monotone: Any = None
-    categorical: Any = None
-    metric: Any = None
+    monotone: Monotone | None = None
+    categorical: Columns | None = None
+    metric: LossLike | Metric | None = None
     patience: int | None = None
-    random_state: Any = None
+    random_state: int | np.random.RandomState | None = None
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         return tags
@@ -69,19 +70,25 @@ class _Boosted(BaseEstimator):
         check_is_fitted(self)
         return np.asarray(self.model_.importances(), np.float64)
 
-    def _features(self, X: Any, *, reset: bool) -> Any:
+    def _features(self, X: Numbers, *, reset: bool) -> Numbers:
         if as_table(X) is not None:  # text and categories stay as they are
             return validate_data(self, X, reset=reset, skip_check_array=True)
         return validate_data(self, X, reset=reset, ensure_all_finite=False)
 
-    def _require_labels(self, y: Any) -> None:
+    def _require_labels(self, y: Labels | None) -> None:
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
 
     def _fit(
-        self, objective: Objective, X: Any, y: Any, weight: Any, offset: Any, validation: Any
+        self,
+        objective: Objective,
+        X: Numbers,
+        y: Labels,
+        weight: Any,
+        offset: Numbers | None,
+        validation: HeldOut | None,
     ) -> Model:
         values, schema = learn_features(X, self.categorical, self.max_bins)
         rows, _ = objective.read(y, weight, offset)
@@ -105,13 +112,13 @@ class _Boosted(BaseEstimator):
         )  # fmt: skip
         return dataclasses.replace(model, trees=dataclasses.replace(model.trees, schema=schema))
 
-    def _predict(self, X: Any, offset: Any) -> Any:
+    def _predict(self, X: Numbers, offset: Numbers | None) -> PyTree:
         check_is_fitted(self, "model_")
         prediction = self.model_.predict(self._features(X, reset=False), offset=offset)
         return jax.tree.map(lambda x: np.asarray(x, np.float64), prediction)
 
 
-def _with_spare_rows(values: Any, rows: Rows) -> tuple[Any, ...]:
+def _with_spare_rows(values: EitherArray, rows: Rows) -> tuple[PyTree, ...]:
     """The values, labels, weights and offsets, with copies of weight 0 after the real rows."""
     index = np.arange(next(size for size in _PADDED_ROWS if size >= len(rows)))
     weight = np.ones(len(rows)) if rows.weight is None else rows.weight
@@ -119,7 +126,7 @@ def _with_spare_rows(values: Any, rows: Rows) -> tuple[Any, ...]:
     return *padded[:2], np.where(index < len(rows), padded[2], 0), padded[3]
 
 
-def _with_spare_columns(values: Any, schema: Schema) -> tuple[Any, Schema]:
+def _with_spare_columns(values: EitherArray, schema: Schema) -> tuple[np.ndarray, Schema]:
     """Constant columns, which are never split, after the real ones."""
     spare = -len(schema) % _PADDED_COLUMNS
     flags, origins = schema.categorical + (False,) * spare, schema.origins + (0,) * spare
@@ -133,7 +140,7 @@ class BoostedRegressor(RegressorMixin, _Boosted):
     `jaxobj.Model`. `y` may be a table of named columns, which folds are cut from along with `X`.
     """
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
@@ -155,12 +162,12 @@ class BoostedRegressor(RegressorMixin, _Boosted):
         self.model_ = self._fit(objective, X, y, sample_weight, offset, validation)
         return self
 
-    def predict(self, X: Numbers, *, offset: Numbers | None = None) -> Any:
+    def predict(self, X: Numbers, *, offset: Numbers | None = None) -> PyTree:
         """The prediction after the objective's link."""
         return self._predict(X, offset)
 
 
-def _targets(y: Any) -> Any:
+def _targets(y: Any) -> Labels:
     """Named columns as they are, and anything else as an array. A single column is flattened."""
     table = as_table(y)
     if isinstance(y, dict | tuple) or (table is not None and len(table.columns) > 1):
@@ -206,7 +213,7 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
         best = self.predict_proba(X, offset=offset).argmax(1)
         return self.classes_[best]
 
-    def _codes(self, y: Any) -> np.ndarray:
+    def _codes(self, y: Labels) -> np.ndarray:
         y = _class_labels(y)
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
             raise ValueError(f"`validation` has classes that `y` lacks: {sorted(unknown)}.")

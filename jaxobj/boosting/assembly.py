@@ -1,16 +1,18 @@
 """Putting the rounds of a fit, and of the model it continued, together."""
 
 import dataclasses
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import along_rows
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import first_fault, raise_if_known
+from jaxobj._core.types import EitherArray
 from jaxobj.boosting.ensemble import Ensemble, History
 from jaxobj.boosting.loop import Records
 from jaxobj.boosting.model import Model
@@ -32,11 +34,13 @@ class Run:
     rounds: int = static()  # the most that may be added
 
 
-def on_device(leaf: Any) -> Array:
+def on_device(leaf: ArrayLike | None) -> Array:
     return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
 
 
-def _widened(xp: Any, trees: Tree, nodes: int, category_bytes: int) -> dict[str, Any]:
+def _widened(
+    xp: ModuleType, trees: Tree, nodes: int, category_bytes: int
+) -> dict[str, EitherArray]:
     """The arrays of stacked trees, with spare nodes and with room for more categories."""
     spare, rounds = nodes - trees.left.shape[1], len(trees.left)
     fills = {"threshold": np.nan, "missing_left": True}
@@ -54,14 +58,14 @@ def _widened(xp: Any, trees: Tree, nodes: int, category_bytes: int) -> dict[str,
     return arrays
 
 
-def _join_trees(xp: Any, earlier: Tree, later: Tree) -> Tree:
+def _join_trees(xp: ModuleType, earlier: Tree, later: Tree) -> Tree:
     nodes, category_bytes = np.max([t.left_categories.shape[1:] for t in (earlier, later)], axis=0)
     a, b = (_widened(xp, trees, nodes, category_bytes) for trees in (earlier, later))
     joined = {name: xp.concatenate([a[name], b[name]]) for name in NODE_FIELDS}
     return dataclasses.replace(later, **joined, depth=max(earlier.depth, later.depth))
 
 
-def _join_history(xp: Any, earlier: History, kept: int, later: History) -> History:
+def _join_history(xp: ModuleType, earlier: History, kept: int, later: History) -> History:
     """The first `kept` rounds of `earlier`, then `later`. Rounds without a score get NaN."""
     validation = None
     if later.validation is not None:
@@ -74,7 +78,7 @@ def _join_history(xp: Any, earlier: History, kept: int, later: History) -> Histo
     )
 
 
-def _up_to_best(xp: Any, trees: Tree, best_round: Array) -> Tree:
+def _up_to_best(xp: ModuleType, trees: Tree, best_round: Array) -> Tree:
     """Drop the trees after the best round or, since a trace's shapes are fixed, zero them."""
     if xp is np:
         return jax.tree.map(lambda x: x[: int(jax.device_get(best_round))], trees)
@@ -98,7 +102,7 @@ def finish(run: Run, records: Records) -> Model:
         own = direction_status(validation, intercept, progress.validation_trees, *scores)
         status = first_fault(status, own)
     raise_if_known(status)
-    xp: Any = jnp if is_traced(run, records) else np
+    xp: ModuleType = jnp if is_traced(run, records) else np
     if run.earlier is not None:
         earlier = run.earlier if xp is jnp else jax.device_get(run.earlier)
         trees = _join_trees(xp, earlier.trees, trees)

@@ -1,7 +1,8 @@
 """Trees that add up to a margin: all of a model but its file and its export."""
 
 import functools
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +13,18 @@ from jax.typing import ArrayLike
 from jaxobj._core.arrays import constant, member_index, whole_number
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
-from jaxobj._core.types import Numbers
+from jaxobj._core.types import Numbers, PyTree, Selection
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS
-from jaxobj.trees.predict import predict_rows
+from jaxobj.trees.predict import Walk, predict_rows
 from jaxobj.trees.tree import Tree
+
+T = TypeVar("T")
+# What prediction needs of a model: its objective, intercept, trees, status and number of rounds.
+_Parts = tuple[Objective | None, Array, Tree, Status, Array]
 
 
 @pytree
@@ -72,7 +77,7 @@ class Ensemble:
         *,
         offset: Numbers | None = None,
         rounds: ArrayLike | None = None,
-    ) -> Any:
+    ) -> PyTree:
         """The prediction after the objective's link."""
         if self.has_link and self.objective is None:
             raise ValueError(
@@ -88,7 +93,7 @@ class Ensemble:
         total = total.at[self.trees.feature].add(self.trees.gain)
         return self.status.poison(total / jnp.where(total.sum() > 0, total.sum(), 1))
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: Selection) -> Self:
         """One model of a batch."""
         if np.ndim(self.best_round) == 0:
             raise TypeError("Only a batch of models can be indexed. For a tree, use `trees[i]`.")
@@ -121,7 +126,13 @@ class Ensemble:
             )
 
     @any_mesh
-    def _predict(self, function: Any, X: Any, offset: Any, rounds: Any) -> Any:
+    def _predict(
+        self,
+        function: Callable[[_Parts, Walk, Array | None], T],
+        X: Numbers | BinnedData,
+        offset: Numbers | None,
+        rounds: ArrayLike | None,
+    ) -> T:
         self.require_single("predict")
         if not isinstance(rounds, jax.Array):
             wanted = whole_number(
@@ -138,10 +149,10 @@ class Ensemble:
         return predict_rows(function, owner, X, reader, self.trees)
 
 
-def _margin(owner: Any, walk: Any, offset: Array | None) -> Array:
+def _margin(owner: _Parts, walk: Walk, offset: Array | None) -> Array:
     _, intercept, trees, status, rounds = owner
     return Rows(None, offset=offset).margin(status.poison(intercept), walk(trees, rounds))
 
 
-def _prediction(owner: Any, walk: Any, offset: Array | None) -> Any:
+def _prediction(owner: Any, walk: Walk, offset: Array | None) -> PyTree:
     return owner[0].prediction(_margin(owner, walk, offset))

@@ -16,7 +16,7 @@ from jaxobj._core.arrays import float_type, floats, require_rows, scalar, whole_
 from jaxobj._core.memory import require_memory
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import raise_if_known
-from jaxobj._core.types import Columns, Labels, Monotone, Numbers
+from jaxobj._core.types import Columns, EitherArray, Labels, Monotone, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
@@ -193,22 +193,26 @@ def _start(request: _Request) -> Run:
     return Run(problem, progress, earlier, request.schema, first, request.rounds)
 
 
-def _read_init(init: Any, objective: Objective) -> Model:
+def _read_init(init: object, objective: Objective) -> Model:
     if not isinstance(init, Model):
         raise TypeError(f"`init` must be a `Model`, not {init!r}. For a file, use `jaxobj.load`.")
     init.require_single("init")
     if init.has_link and objective.link is None:
         raise ValueError(f"`init` was trained with a link, but `{objective.name}` has none.")
 
-    def in_working_precision(array: Any) -> Any:
+    def in_working_precision(array: EitherArray) -> EitherArray:
         return floats(array, "init") if array.dtype.kind == "f" else array
 
     return jax.tree.map(in_working_precision, dataclasses.replace(init, objective=None))
 
 
 def _read_features(
-    X: Any, max_bins: Any, categorical: Any, weight: Any, init: Model | None
-) -> tuple[BinnedData, Any]:
+    X: Numbers | BinnedData,
+    max_bins: int | None,
+    categorical: Columns | None,
+    weight: Array | None,
+    init: Model | None,
+) -> tuple[BinnedData, Array | None]:
     """The binned features and, for a warm start, the values that the earlier trees will see."""
     if init is None:
         return as_binned(X, max_bins, categorical, weight), None
@@ -223,7 +227,7 @@ def _read_features(
     return data, with_rows_on(data.shards, schema.to_working(values))
 
 
-def _read_sampling(subsample: Any, colsample: Any, key: Any) -> dict[str, Any]:
+def _read_sampling(subsample: ArrayLike, colsample: ArrayLike, key: object) -> dict[str, Any]:
     shares = {
         name: None if isinstance(share, int | float) and share == 1 else scalar(share, name)
         for name, share in (("subsample", subsample), ("colsample", colsample))
@@ -237,7 +241,7 @@ def _read_sampling(subsample: Any, colsample: Any, key: Any) -> dict[str, Any]:
     return {**shares, "key": jax.random.key(key) if isinstance(key, int | np.integer) else key}
 
 
-def _read_patience(patience: Any) -> Any:
+def _read_patience(patience: ArrayLike) -> Array:
     if not isinstance(patience, jax.Array):
         patience = whole_number(patience, "patience", 1, MAX_ROUNDS)
     return scalar(patience, "patience")

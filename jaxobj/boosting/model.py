@@ -2,13 +2,16 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxobj import losses
 from jaxobj._core.pytree import pytree
 from jaxobj.boosting import storage
 from jaxobj.boosting.ensemble import Ensemble
 from jaxobj.losses import LossLike
+
+if TYPE_CHECKING:
+    import xgboost
 
 
 @pytree
@@ -21,7 +24,7 @@ class Model(Ensemble):
         """Write the model to one file, atomically. `jaxobj.load` reads it."""
         storage.write(self, path)
 
-    def to_xgboost(self, *, category_codes: bool = False) -> Any:
+    def to_xgboost(self, *, category_codes: bool = False) -> "xgboost.Booster":
         """An `xgboost.Booster` with the same margins.
 
         With `category_codes` it takes categories as their codes, which Treelite needs.

@@ -7,10 +7,11 @@ import os
 import uuid
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxobj import losses
 from jaxobj._core.arrays import float_type
@@ -25,7 +26,7 @@ from jaxobj.trees.tree import NODE_FIELDS, Tree
 FORMAT_VERSION = 1
 
 
-def _describe(objective: Objective | None) -> dict[str, Any] | None:
+def _describe(objective: Objective | None) -> dict[str, object] | None:
     """A built-in objective as data. Any other is code, which a file does not hold."""
     if objective is None or not isinstance(getattr(losses, objective.name, None), Objective):
         return None
@@ -71,12 +72,12 @@ def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _require(condition: Any, problem: str) -> None:
+def _require(condition: ArrayLike, problem: str) -> None:
     if not np.all(condition):
         raise ValueError(problem)
 
 
-def _read_arrays(file: Any) -> dict[str, np.ndarray]:
+def _read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
     """Every array, once it is clear that they take no more memory than the file's size."""
     arrays = {}
     with zipfile.ZipFile(file) as archive:
@@ -111,7 +112,7 @@ def _read_schema(fields: dict[str, Any]) -> Schema:
     return schema
 
 
-def _check_trees(trees: Any, shape: tuple[int, ...]) -> None:
+def _check_trees(trees: Tree, shape: tuple[int, ...]) -> None:
     """Kernels follow these indices without looking, so nothing may point outside its array."""
     dtypes = dict.fromkeys(NODE_FIELDS, float_type()) | dict(
         feature=np.int32,
@@ -152,7 +153,7 @@ class _Unusable(Exception):
     """The file is sound, but not for this program."""
 
 
-def _read_model(file: Any) -> Ensemble:
+def _read_model(file: BinaryIO) -> Ensemble:
     arrays: dict[str, Any] = _read_arrays(file)
     header = json.loads(arrays.pop("header").tobytes())
     _require(header["format"] == "jaxobj", "its header is foreign")
@@ -165,7 +166,7 @@ def _read_model(file: Any) -> Ensemble:
     def part(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
-    intercept: Any = arrays["intercept"]
+    intercept = arrays["intercept"]
     _require(
         intercept.ndim < 2
         and intercept.size

@@ -3,7 +3,6 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxobj._core.types import Labels, Numbers
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import match_features
 from jaxobj.data.rows import Rows
-from jaxobj.kernels.sharding import row_shards, with_rows_on
+from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.losses import LossLike, as_metric
 from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective
@@ -69,7 +68,7 @@ def direction_status(
     return flag(Fault.METRIC_RISES, only_if(has_risen, rises_downhill, jnp.array(False)))
 
 
-def _values(X: Any, data: BinnedData) -> tuple[Array, Any]:
+def _values(X: Numbers | BinnedData, data: BinnedData) -> tuple[Array, RowShards | None]:
     if not isinstance(X, BinnedData):
         values = match_features(X, data.schema)
         return data.schema.to_working(values), row_shards(values)

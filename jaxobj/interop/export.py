@@ -1,7 +1,7 @@
 """A model as an `xgboost.Booster`."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,22 @@ import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import EitherArray
 from jaxobj.boosting.ensemble import Ensemble
 from jaxobj.data.schema import Schema
 from jaxobj.interop import ubjson
 from jaxobj.losses import logistic, poisson, softmax
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
+if TYPE_CHECKING:
+    from xgboost import Booster
+
 _NO_PARENT = 2**31 - 1
 _INT64_CATEGORIES = 15  # XGBoost's tag for the type
 _LEAST_COVER = 1e-6
 
 
-def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> Any:
+def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
     """A `Booster` with the same margins, and a tree for each round and output.
 
     It matches a table's categories by value. With `category_codes` it takes their positions in
@@ -71,7 +75,7 @@ def _require_float32(trees: Tree) -> None:
             )
 
 
-def _objective(model: Ensemble) -> tuple[dict[str, Any], float]:
+def _objective(model: Ensemble) -> tuple[dict[str, object], float]:
     """An objective with the model's link, if XGBoost has one, and its prediction at margin 0."""
     link = model.objective and model.objective.link
     if link in (jax.nn.sigmoid, logistic.link):
@@ -84,7 +88,7 @@ def _objective(model: Ensemble) -> tuple[dict[str, Any], float]:
     return {"name": "reg:squarederror"}, 0.0
 
 
-def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, Any]:
+def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, object]:
     outputs = intercept.size
     if len(trees.left) == 0:  # one bare leaf, to hold the intercept
         arrays = {name: getattr(trees, name) for name in NODE_FIELDS}
@@ -94,7 +98,7 @@ def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, Any]:
     value = np.array(trees.value).reshape(*trees.left.shape, outputs)
     value[0] += intercept.ravel()
     nodes = _nodes(dataclasses.replace(trees, value=value))  # type: ignore[arg-type]
-    entries: list[dict[str, Any]] = []
+    entries: list[dict[str, object]] = []
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
         own: dict[str, Any] = {name: array[index, :size] for name, array in nodes.items()}
         values, bits = own.pop("value"), own.pop("goes_right")
@@ -117,7 +121,7 @@ def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, Any]:
     }
 
 
-def _nodes(trees: Any) -> dict[str, np.ndarray]:
+def _nodes(trees: Tree) -> dict[str, EitherArray]:
     """XGBoost's `[rounds, nodes]` arrays. The nodes in use come first, as they do here."""
     ids = np.broadcast_to(np.arange(trees.left.shape[1], dtype=np.int32), trees.left.shape)
     # An unseen code goes left in XGBoost and with the missing values here, so at a categorical
@@ -147,7 +151,7 @@ def _nodes(trees: Any) -> dict[str, np.ndarray]:
     }
 
 
-def _covers(trees: Any) -> np.ndarray:
+def _covers(trees: Tree) -> np.ndarray:
     """TreeSHAP needs covers that are positive, and that add up from the leaves."""
     covers = np.maximum(trees.cover, np.maximum(_LEAST_COVER * trees.cover[:, :1], 1e-30))
     is_leaf, rounds = trees.is_leaf, np.arange(len(covers))[:, None]
@@ -169,7 +173,7 @@ def _category_sets(split_type: np.ndarray, goes_right: np.ndarray) -> dict[str, 
     }
 
 
-def _category_names(schema: Schema, version: str) -> dict[str, Any]:
+def _category_names(schema: Schema, version: str) -> dict[str, object]:
     """What XGBoost needs to recode a table's categories."""
     columns, orders = [], []
     for feature, levels in enumerate(levels or () for levels in schema.levels):

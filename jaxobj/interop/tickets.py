@@ -5,20 +5,20 @@ host's own folds and shuffles. Tickets lie between 10⁻²⁹ and 10⁻⁹, wher
 for labels that were passed by accident.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
+
+from jaxobj._core.types import PyTree
 
 _FIRST, _MOST = 2**28, 2**29
 
 
 class Tickets:
     def __init__(self) -> None:
-        self.y: Any = None
+        self.y: PyTree = None
         self.count = 0
 
-    def issue(self, y: Any, order: np.ndarray | None) -> np.ndarray:
+    def issue(self, y: PyTree, order: np.ndarray | None) -> np.ndarray:
         """Keep the rows of `y`, and give a ticket for each. Tickets ascend along `order`."""
         rows = len(jax.tree.leaves(y)[0])
         if self.count + rows > _MOST:
@@ -31,7 +31,7 @@ class Tickets:
         self.count += rows
         return tickets.view(np.float32)
 
-    def redeem(self, tickets: np.ndarray) -> Any:
+    def redeem(self, tickets: np.ndarray) -> PyTree | None:
         """The rows that the tickets stand for, or None if they are not tickets."""
         index = tickets.view(np.uint32) - np.uint32(_FIRST)  # lower values wrap around
         if index.max() >= self.count:
