@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import Any, Protocol, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,27 +14,43 @@ from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, Numbers
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import match_features
+from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest, Index, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 
-if TYPE_CHECKING:
-    from jaxobj.trees.tree import Tree
-
 S = TypeVar("S")
 T = TypeVar("T")
-Walk = Callable[["Tree", Index], Array]
 _BATCH_CELLS = 2**22
+
+
+class Trees(Protocol):
+    """What prediction reads of a `Tree`, whose module imports this one."""
+
+    @property
+    def feature(self) -> Array: ...
+    @property
+    def threshold(self) -> Array: ...
+    @property
+    def left(self) -> Array: ...
+    @property
+    def value(self) -> Array: ...
+    @property
+    def depth(self) -> int: ...
+    @property
+    def schema(self) -> Schema: ...
+    def forest(self) -> Forest: ...
+
+
+Walk = Callable[[Trees, Index], Array]
 
 
 def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int) -> Array:
     return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
 
 
-def walk(
-    values: Array, rows: Index, shards: RowShards | None, trees: "Tree", count: Index
-) -> Array:
+def walk(values: Array, rows: Index, shards: RowShards | None, trees: Trees, count: Index) -> Array:
     """The sum of each row's leaves in the first `count` of `trees`."""
     shape = (len(values), *trees.value.shape[trees.left.ndim :])
     if trees.left.size == 0:
@@ -62,7 +78,7 @@ def _apply(
     return function(owner, functools.partial(walk, values, rows, shards), offset)
 
 
-def _require_same_bins(data: BinnedData, trees: "Tree") -> None:
+def _require_same_bins(data: BinnedData, trees: Trees) -> None:
     """Bins say which side of a threshold a value is on only if the threshold is one of theirs."""
     fits = data.schema == trees.schema
     if fits and not is_traced(data.thresholds, trees):
@@ -78,10 +94,10 @@ def _require_same_bins(data: BinnedData, trees: "Tree") -> None:
 
 
 @overload
-def read_rows_to_predict(X: BinnedData, trees: "Tree") -> BinnedData: ...
+def read_rows_to_predict(X: BinnedData, trees: Trees) -> BinnedData: ...
 @overload
-def read_rows_to_predict(X: Numbers, trees: "Tree") -> EitherArray: ...
-def read_rows_to_predict(X: Numbers | BinnedData, trees: "Tree") -> EitherArray | BinnedData:
+def read_rows_to_predict(X: Numbers, trees: Trees) -> EitherArray: ...
+def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> EitherArray | BinnedData:
     if isinstance(X, BinnedData):
         _require_same_bins(X, trees)
         return X
@@ -93,7 +109,7 @@ def predict_rows(
     owner: S,
     X: Numbers | BinnedData,
     offset: Any,
-    trees: "Tree",
+    trees: Trees,
 ) -> T:
     """`function(owner, walk, offset)` for the rows of `X`, where `walk(trees, count)` sums leaves.
 
