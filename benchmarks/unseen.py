@@ -2,8 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.scipy.stats import norm
 
 import jaxobj
 from benchmarks.datasets import real
@@ -12,59 +10,59 @@ from benchmarks.harness import row, table
 TABLES = {"concrete": 500, "diamonds": 50_000}  # rows to train on; the rest are held out
 
 
-def gumbel(m, y):
-    z = (y - m[0]) * jnp.exp(-m[1])
-    return m[1] + z + jnp.exp(-z)
-
-
-def weibull(m, y):
-    z = jnp.exp(m[1]) * (jnp.log(y) - m[0])
+def frechet(m, y):
+    z = jnp.exp(m[1]) * (m[0] - jnp.log(y))
     return jnp.exp(z) - z - m[1] + jnp.log(y)
 
 
-def split_normal(m, y):
-    scale = jnp.exp(jnp.where(y < m[0], m[1], m[2]))
-    return jnp.logaddexp(m[1], m[2]) + ((y - m[0]) / scale) ** 2 / 2
+def birnbaum_saunders(m, y):
+    half = (jnp.log(y) - m[0]) / 2
+    z = 2 * jnp.sinh(half) * jnp.exp(-m[1])
+    return z**2 / 2 + m[1] - jnp.logaddexp(half, -half) + jnp.log(y)
 
 
-def sinh_arcsinh(m, y):
+def burr(m, y):
+    z = jnp.exp(m[1]) * (jnp.log(y) - m[0])
+    return (jnp.exp(m[2]) + 1) * jax.nn.softplus(z) - z - m[1] - m[2] + jnp.log(y)
+
+
+def asymmetric_laplace(m, y):
+    above, below = jax.nn.relu(y - m[0]), jax.nn.relu(m[0] - y)
+    return jnp.logaddexp(m[1], m[2]) + above * jnp.exp(-m[1]) + below * jnp.exp(-m[2])
+
+
+def logistic_crps(m, y):
     z = (y - m[0]) * jnp.exp(-m[1])
-    inner = jnp.exp(m[3]) * jnp.arcsinh(z) - m[2]
-    stretch = m[3] - m[1] + jnp.logaddexp(inner, -inner) - jnp.log1p(z**2) / 2
-    return jnp.sinh(inner) ** 2 / 2 - stretch
+    return jnp.exp(m[1]) * (z + 2 * jax.nn.softplus(-z) - 1)
 
 
-def crps(m, y):
-    z = (y - m[0]) * jnp.exp(-m[1])
-    return jnp.exp(m[1]) * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)
+def energy_score(m, y):
+    return abs(m - y).mean() - abs(m[:, None] - m[None]).mean() / 2
 
 
-def interval_score(m, y):
-    return m[1] - m[0] + 20 * (jax.nn.relu(m[0] - y) + jax.nn.relu(y - m[1]))
+def andrews_wave(m, y, *, spread=1.0):
+    return 1 - jnp.cos(jnp.minimum(4 * abs(m - y) / spread, jnp.pi))
 
 
-def biweight(m, y, *, spread=1.0):
-    return 1 - (1 - jnp.minimum((2 * (m - y) / spread) ** 2, 1)) ** 3
-
-
-def geman_mcclure(m, y, *, spread=1.0):
-    return 1 - 1 / (1 + (5 * (m - y) / spread) ** 2)
+def reverse_huber(m, y, *, spread=1.0):
+    error = 5 * abs(m - y) / spread
+    return jnp.where(error < 1, error, (error**2 + 1) / 2)
 
 
 # name: the loss and its options
 LOSSES = {
-    "Gumbel likelihood": (gumbel, dict(outputs=2)),
-    "Weibull likelihood": (weibull, dict(outputs=2)),
-    "split normal likelihood": (split_normal, dict(outputs=3)),
-    "sinh-arcsinh likelihood": (sinh_arcsinh, dict(outputs=4)),
-    "CRPS of a normal": (crps, dict(outputs=2)),
-    "90% interval score": (interval_score, dict(outputs=2)),
-    "Tukey's biweight": (biweight, {}),
-    "Geman-McClure": (geman_mcclure, {}),
-    "fourth power": (lambda m, y: (m - y) ** 4, {}),
-    "absolute log ratio": (lambda m, y: abs(jnp.log(m / y)), {}),
-    "inverse Gaussian deviance": (lambda m, y: (y * jnp.exp(-m) - 1) ** 2 / y, {}),
-    "newsvendor's lost profit": (lambda m, y: 1 - (3 * jnp.minimum(m, y) - m) / (2 * y), {}),
+    "Fréchet likelihood": (frechet, dict(outputs=2)),
+    "Birnbaum-Saunders likelihood": (birnbaum_saunders, dict(outputs=2)),
+    "Burr likelihood": (burr, dict(outputs=3)),
+    "asymmetric Laplace likelihood": (asymmetric_laplace, dict(outputs=3)),
+    "CRPS of a logistic": (logistic_crps, dict(outputs=2)),
+    "energy score of three points": (energy_score, dict(outputs=3)),
+    "Andrews' wave": (andrews_wave, {}),
+    "reverse Huber": (reverse_huber, {}),
+    "cubed error": (lambda m, y: abs(m - y) ** 3, {}),
+    "squared Hellinger distance": (lambda m, y: (jnp.exp(m / 2) - jnp.sqrt(y)) ** 2, {}),
+    "q-error": (lambda m, y: jnp.exp(abs(m - jnp.log(y))), {}),
+    "arctangent of the relative error": (lambda m, y: jnp.arctan(abs(m / y - 1)), {}),
 }
 
 

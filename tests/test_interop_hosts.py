@@ -250,3 +250,14 @@ def test_hosts_are_imported_on_first_use_and_a_missing_one_gives_the_command():
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.strip() == "set()"
     assert "Run `pip install lightgbm`" in result.stderr
+
+
+@pytest.mark.parametrize("train", [interop.train_xgboost, interop.train_lightgbm])
+def test_a_likelihood_keeps_its_scale_with_the_hosts_defaults(train, rng):
+    table = rng.normal(size=(8000, 6))
+    scale = np.exp(table[:, 1] / 2)
+    y = table[:, 0] + scale * rng.normal(size=len(table))
+    booster = train("normal", table[:4000], y[:4000], params={"nthread": 1})
+    margin = getattr(booster, "inplace_predict", booster.predict)(table[4000:])
+    truth = np.c_[table[:, 0], np.log(scale)][4000:]
+    assert losses.normal.loss(margin, y[4000:]) < losses.normal.loss(truth, y[4000:]) + 0.1

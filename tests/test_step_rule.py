@@ -79,6 +79,28 @@ def test_a_users_own_likelihood_keeps_its_scale_wherever_that_sits(rng):
     assert held_out(fit(laplace, y), y) < 1.03 * np.mean(np.log(2) + abs(y - X[:, 0])[NEW])
 
 
+def test_a_likelihood_with_a_thin_tail_beats_a_constant_on_few_rows(rng):
+    @jaxobj.objective(outputs=2)
+    def weibull(margin, y):
+        z = jnp.exp(margin[1]) * (jnp.log(y) - margin[0])
+        return jnp.exp(z) - z - margin[1]
+
+    y = np.exp(X[:, 0] + X[:, 1] * X[:, 2] / 3 + NOISE / 3)
+    for part in np.arange(ROWS).reshape(8, -1):
+        model = jaxobj.fit(weibull, X[part], y[part])
+        assert held_out(model, y) < held_out(model, y, rounds=0)
+
+
+def test_mostly_zero_amounts_are_fitted_better_than_by_lightgbm_in_any_currency(rng):
+    claims = rng.poisson(0.2 * np.exp(X[:, 0]))
+    y = 1e3 * rng.gamma(claims + 1e-9) * (claims > 0)
+    params = dict(objective="tweedie", verbose=-1, num_threads=1)
+    peer = lightgbm.train(params, lightgbm.Dataset(X[OLD], y[OLD]))
+    ours = held_out(fit("tweedie", y), y)
+    assert ours < losses.tweedie.loss(peer.predict(X[NEW], raw_score=True), y[NEW])
+    assert_allclose(held_out(fit("tweedie", 1e4 * y), 1e4 * y), 100 * ours, rtol=0.02)
+
+
 def test_a_mixture_leaves_its_saddle(rng):
     @jaxobj.objective(outputs=5)
     def mixture(margin, y):

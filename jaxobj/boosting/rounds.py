@@ -1,11 +1,11 @@
 """Boosting as pure functions: where it starts, and one round."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, fine, first_fault, flag
@@ -15,12 +15,12 @@ from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
-from jaxobj.objectives.objective import Objective, derivative_status
+from jaxobj.objectives.checked import derivative_status
+from jaxobj.objectives.objective import Objective
 from jaxobj.splits.newton import Regularizers
-from jaxobj.steps.apart import without_cusps
 from jaxobj.steps.leaves import Position
-from jaxobj.steps.look import has_no_slope
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
+from jaxobj.steps.survey import Survey
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.predict import walk
 from jaxobj.trees.tree import Tree
@@ -69,8 +69,10 @@ class Progress:
     status: Status
 
 
-def _earlier_trees(init: Ensemble | None, intercept: Array, values: Any, rows: Rows) -> Array:
-    if init is None:
+def _earlier_trees(
+    init: Ensemble | None, intercept: Array, values: Array | None, rows: Rows
+) -> Array:
+    if init is None or values is None:
         return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
     return walk(values, len(rows), rows.shards, init.trees, len(init.trees.left))
 
@@ -84,12 +86,13 @@ def _scale_status(rows: Rows) -> Status:
     return flag(Fault.LABEL_SIZE, (size > 1e16) | ((size > 0) & (size < 1e-16)))
 
 
-def _start_status(is_auto: bool, objective: Objective, margin: Array, rows: Rows) -> Status:
-    losses, g, h = objective.evaluate(margin, rows)
-    if is_auto:
-        g, h = without_cusps(losses, g, h)
-    is_flat = has_no_slope(objective.apart(margin, rows, g, h).take(rows.sample_index()), g)
-    return first_fault(derivative_status(losses, g, h), flag(Fault.NO_GRADIENT, is_flat))
+def _survey(objective: Objective, margin: Array, rows: Rows) -> Survey:
+    return Survey.at(objective, margin, rows, rows.sample_index())
+
+
+def _start_status(is_auto: bool, survey: Survey) -> Status:
+    results = (survey.raw[0], survey.g, survey.h) if is_auto else survey.raw
+    return first_fault(derivative_status(*results), flag(Fault.NO_GRADIENT, survey.has_no_slope()))
 
 
 def _screened(problem: Problem, given: Rows) -> tuple[Rows, Status]:
@@ -97,10 +100,8 @@ def _screened(problem: Problem, given: Rows) -> tuple[Rows, Status]:
     return rows, first_fault(status, _scale_status(rows))
 
 
-def _plan(problem: Problem, rows: Rows, intercept: Array) -> Plan | None:
-    if not problem.is_auto:
-        return None
-    return Plan.at(problem.objective, rows, problem.data.codes, intercept, problem.plan)
+def _plan(problem: Problem, at_intercept: Survey) -> Plan | None:
+    return Plan.of(at_intercept, problem.data.codes, problem.plan) if problem.is_auto else None
 
 
 class Settled(NamedTuple):
@@ -122,10 +123,10 @@ def begin(
     position = Position.at(
         objective, rows, intercept, _earlier_trees(init, intercept, values, rows)
     )
-    margin = position.margin(rows)
-    frozen = lax.stop_gradient((objective, margin, rows))
-    statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, *frozen)]
-    held_out, best_score = None, jnp.asarray(jnp.inf, margin.dtype)
+    at_intercept = _survey(objective, rows.at_constant(intercept), rows)
+    here = at_intercept if init is None else _survey(objective, position.margin(rows), rows)
+    statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, here)]
+    held_out, best_score = None, jnp.asarray(jnp.inf, position.trees.dtype)
     if validation is not None:
         validation, status = validation.screened(problem.shape)
         held_out = _earlier_trees(init, intercept, validation.values, validation.rows)
@@ -135,7 +136,7 @@ def begin(
     done = jnp.int32(0 if init is None else len(init.trees.left))
     status = first_fault(*statuses, *([] if init is None else [init.status]))
     progress = Progress(position, held_out, done, done, best_score, ~status.ok, status)
-    return Settled(rows, _plan(problem, rows, intercept), validation), progress
+    return Settled(rows, _plan(problem, at_intercept), validation), progress
 
 
 @jax.jit
@@ -143,7 +144,8 @@ def revise(problem: Problem, progress: Progress, given: Rows) -> tuple[Settled, 
     """Like `begin`, for a new objective, or for new weights or offsets in the `given` rows."""
     (rows, status), (intercept, trees, _) = _screened(problem, given), progress.position
     status = first_fault(progress.status, status)
-    return Settled(rows, _plan(problem, rows, intercept), problem.validation), dataclasses.replace(
+    plan = _plan(problem, _survey(problem.objective, rows.at_constant(intercept), rows))
+    return Settled(rows, plan, problem.validation), dataclasses.replace(
         progress,
         position=Position.at(problem.objective, rows, intercept, trees),
         is_stopped=progress.is_stopped | ~status.ok,

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxobj._core.arrays import (
     row_weights,
 )
 from jaxobj._core.pytree import pytree, static
-from jaxobj._core.types import PyTree
+from jaxobj._core.types import EitherArray, Numbers, PyTree
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, with_rows_on
@@ -58,6 +58,7 @@ class Rows:
         return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
 
     def mean_of_weighted(self, values: Array) -> Array:
+        """Quicker than `total`, for a figure that is only reported."""
         return values.sum(0) / (float(len(values)) if self.weight is None else self.weight.sum())
 
     def mean(self, values: Array) -> Array:
@@ -121,7 +122,7 @@ def _by_weight(kernel: Kernel, weight: Array, *, size: int) -> Array:
     return kernel.across_devices(passed).astype(jnp.int32)
 
 
-def _label_array(value: Any, name: str) -> Any:
+def _label_array(value: PyTree, name: str) -> EitherArray:
     array = numbers(value, name)
     if array.dtype.kind not in "biu":
         return floats(array, name)
@@ -163,8 +164,9 @@ def _columns(y: PyTree) -> PyTree:
         return y
     from jaxobj.data.tables import as_table
 
-    columns = as_table(y).iter_columns()
-    return collections.OrderedDict((str(column.name), column.to_numpy()) for column in columns)
+    if (table := as_table(y, "y")) is None:
+        return y
+    return collections.OrderedDict((str(c.name), c.to_numpy()) for c in table.iter_columns())
 
 
 def _is_nested(y: PyTree) -> bool:
@@ -182,10 +184,12 @@ def read_labels(y: PyTree, name: str = "y") -> PyTree:
     return _label_array(y, name)
 
 
-def read_offset(offset: Any, rows: int, reference: str, shape: tuple[int, ...]) -> Array | None:
-    if offset is None:
+def read_offset(
+    given: Numbers | None, rows: int, reference: str, shape: tuple[int, ...]
+) -> Array | None:
+    if given is None:
         return None
-    offset = floats(offset, "offset")
+    offset = floats(given, "offset")
     require_rows(offset, "offset", rows, reference)
     if offset.shape[1:] != shape:
         raise ValueError(
@@ -195,7 +199,7 @@ def read_offset(offset: Any, rows: int, reference: str, shape: tuple[int, ...]) 
     return offset
 
 
-def read_rows(y: Any, sample_weight: Any) -> Rows:
+def read_rows(y: PyTree, sample_weight: Numbers | None) -> Rows:
     y = read_labels(y)
     leaves = jax.tree.leaves_with_path(y)
     if not leaves:

@@ -20,11 +20,11 @@ Table: TypeAlias = nw.DataFrame
 _QUANTITY = re.compile(r"[\s(+\-−$€£¥]*[.,]?\d[\d\s.,'’_:/+\-eETZ]*[\s)%$€£¥]*")
 
 
-def as_table(X: object) -> Any:
+def as_table(X: object, name: str = "X") -> Table | None:
     """`X` as a narwhals table, or None if it is something else."""
     table = nw.from_native(X, pass_through=True)
     if isinstance(table, nw.LazyFrame):
-        raise TypeError("`X` is a lazy table. Collect it first.")
+        raise TypeError(f"`{name}` is a lazy table. Collect it first.")
     return table if isinstance(table, nw.DataFrame) else None
 
 

@@ -1,19 +1,41 @@
 """What the adapters share: labels in and out of a host, the intercept, and the derivatives."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxobj._core.arrays import floats
-from jaxobj._core.types import Labels, Numbers
+from jaxobj._core.types import Labels, Numbers, PyTree
 from jaxobj.interop.derivatives import Start, batch, start_at
 from jaxobj.interop.tickets import Tickets
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.queries import Ranking
 
 _EXACT_INTEGERS = 2**24  # in a host's float32 labels
+
+
+T = TypeVar("T")
+
+
+@runtime_checkable
+class HostData(Protocol):
+    """XGBoost's `DMatrix`, or LightGBM's `Dataset`."""
+
+    def get_label(self) -> np.ndarray: ...
+    def get_weight(self) -> np.ndarray: ...
+    def get_group(self) -> np.ndarray: ...
+
+
+class Batch(NamedTuple):
+    """The rows, as a host shows them to a callback."""
+
+    margin: np.ndarray
+    label: np.ndarray
+    weight: np.ndarray | None
+    group_sizes: np.ndarray | None = None
 
 
 class Adapter:
@@ -38,8 +60,8 @@ class Adapter:
         """
         self._objective, self._safe = as_objective(objective), safe
         self._tickets, self._shape = Tickets(), tuple[int, ...]()
-        self._structure: Any = None
-        self._dtype: Any = None  # of labels that the host holds itself; None if it holds tickets
+        self._structure: PyTree = None
+        self._dtype: np.dtype | None = None  # of the labels; None if the host holds tickets
         self._start: Start | None = None
         self.intercept = np.zeros(())
         if y is None and isinstance(self._objective, Ranking):
@@ -78,21 +100,23 @@ class Adapter:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._objective!r})"
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         # Hosts copy their parameters; a copy would not know the tickets issued after it.
         return self
 
-    def _host_can_hold(self, y: Any) -> bool:
+    def _host_can_hold(self, y: PyTree) -> bool:
         if not isinstance(y, np.ndarray) or not np.isfinite(y).all():
             return False
         has_a_column_each = self.takes_label_columns and y.shape[1:] == self._shape != (1,)
         is_exact = y.dtype.kind == "f" or int(abs(y).max()) <= _EXACT_INTEGERS
         return (y.ndim == 1 or has_a_column_each) and is_exact
 
-    def _ticket_order(self, y: Any) -> np.ndarray | None:
+    def _ticket_order(self, y: PyTree) -> np.ndarray | None:
         return None
 
-    def _labels(self, label: Any, rows: int, group_sizes: Any = None) -> Any:
+    def _labels(
+        self, label: np.ndarray, rows: int, group_sizes: np.ndarray | None = None
+    ) -> PyTree:
         """`y`, from the labels that the host holds."""
         label = np.asarray(label, np.float32).reshape(rows, -1)
         if self._dtype is not None:
@@ -107,19 +131,19 @@ class Adapter:
             "`adapter.label(y)` as the labels, for training and for validation."
         )
 
-    def _read(self, margin: Any, label: Any, group_sizes: Any) -> tuple[Any, Any]:
+    def _read(self, shown: Batch) -> tuple[Array, PyTree]:
         """The margins and `y`, as an objective takes them."""
-        rows = len(margin)
+        margin, rows = shown.margin, len(shown.margin)
         if np.size(margin) != rows * self.intercept.size:
             raise ValueError(
                 f"`{self._objective.name}` has {self.intercept.size} outputs, but {self.host} gave "
                 f"margins of shape {np.shape(margin)}. Pass it `adapter.params`."
             )
-        margin = floats(margin, "margin").reshape(rows, *self._shape)
-        return margin, self._labels(label, rows, group_sizes)
+        y = self._labels(shown.label, rows, shown.group_sizes)
+        return floats(margin, "margin").reshape(rows, *self._shape), y
 
-    def _derivatives(self, margin: Any, label: Any, weight: Any, group_sizes: Any) -> Any:
-        objective, (margin, y) = self._objective, self._read(margin, label, group_sizes)
+    def _derivatives(self, shown: Batch) -> tuple[np.ndarray, ...]:
+        objective, (margin, y), weight = self._objective, self._read(shown), shown.weight
         if self._start is not None:
             rows, _ = objective.read(y, weight, None, self._shape)
             *derivatives, are_finite = batch(objective, self._start.look, margin, rows)
@@ -128,22 +152,23 @@ class Adapter:
         method = objective.safe_derivatives if self._safe else objective.derivatives
         return tuple(map(np.asarray, method(margin, y, sample_weight=weight)))
 
-    def _loss(self, margin: Any, label: Any, weight: Any, group_sizes: Any) -> float:
-        margin, y = self._read(margin, label, group_sizes)
-        return float(self._objective.loss(margin, y, sample_weight=weight))
+    def _loss(self, shown: Batch) -> float:
+        return float(self._objective.loss(*self._read(shown), sample_weight=shown.weight))
 
 
-def _structure(y: Any) -> Any:
+def _structure(y: PyTree) -> PyTree:
     """The shape of one row of `y`."""
     return jax.tree.map(lambda column: column.shape[1:], y)
 
 
-def host_array(value: Any) -> Any:
+def host_array(value: T) -> T | np.ndarray:
     """Hosts read NumPy arrays and tables, but not JAX arrays or lists."""
     return np.asarray(value) if isinstance(value, jax.Array | list | tuple) else value
 
 
-def merged(own: dict[str, Any], params: Mapping[str, Any] | None, reserved: str) -> dict[str, Any]:
+def merged(
+    own: dict[str, object], params: Mapping[str, object] | None, reserved: str
+) -> dict[str, object]:
     """The adapter's settings and the user's, which may not replace the objective."""
     if reserved in (params or {}):
         raise ValueError(f"Remove {reserved!r} from `params`: the first argument is the objective.")

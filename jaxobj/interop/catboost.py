@@ -10,20 +10,24 @@ import json
 import pathlib
 import tempfile
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxobj._core.arrays import float_type
 from jaxobj._core.extras import require
-from jaxobj._core.types import Labels, Numbers
+from jaxobj._core.types import Labels, Numbers, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.interop import derivatives
-from jaxobj.interop.adapter import Adapter, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch, host_array, merged
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.base import Coupled
+
+if TYPE_CHECKING:
+    from catboost import CatBoost, CatBoostRegressor
 
 _CHUNK = 1024  # chunks are padded to a multiple of this, so that they share a compiled program
 _SECANT_STEPS = 3  # one falls short of a leaf's minimum, and a second can undo the first
@@ -51,10 +55,13 @@ class CatBoostAdapter(Adapter):
                 "chunks of them. Use `train_xgboost`, `train_lightgbm` or `jaxobj.fit`."
             )
         super().__init__(objective, y, sample_weight=sample_weight, safe=safe)
-        self._trusts_newton = self._start is not None and bool(self._start.look.trusts_newton)
+
+    @functools.cached_property
+    def _trusts_newton(self) -> bool:
+        return self._start is not None and bool(self._start.look.trusts_newton)
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         """The objective, the metric, and how many steps set a leaf."""
         kind = _several_outputs() if self.intercept.size > 1 else _OneOutput
         callbacks = kind(self)
@@ -66,7 +73,7 @@ class CatBoostAdapter(Adapter):
             else 1,
         }
 
-    def init_model(self) -> Any:
+    def init_model(self) -> "CatBoost":
         """For `init_model=`: one constant tree, which holds the intercept.
 
         A `baseline` would do for training, but CatBoost leaves that out of its predictions.
@@ -88,12 +95,14 @@ class CatBoostAdapter(Adapter):
         # CatBoost gives its model an output for each column of labels.
         return label if label.ndim > 1 or outputs == 1 else np.tile(label[:, None], (1, outputs))
 
-    def _ticket_order(self, y: Any) -> np.ndarray:
+    def _ticket_order(self, y: PyTree) -> np.ndarray:
         # CatBoost encodes categories by their labels' size, so tickets must rise as labels would.
         order = derivatives.downhill(self._objective, self.intercept, Rows(y))
         return np.argsort(np.asarray(order), kind="stable")
 
-    def _chunk(self, margin: np.ndarray, label: np.ndarray, weight: Any, size: int) -> np.ndarray:
+    def _chunk(
+        self, margin: np.ndarray, label: np.ndarray, weight: np.ndarray | None, size: int
+    ) -> np.ndarray:
         """Each row's −gradient, then its −Hessian."""
         rows, dtype = len(margin), float_type()
         arguments = (
@@ -114,7 +123,7 @@ class CatBoostAdapter(Adapter):
         )
 
 
-def _padded(array: np.ndarray, size: int, dtype: Any) -> np.ndarray:
+def _padded(array: np.ndarray, size: int, dtype: DTypeLike) -> np.ndarray:
     padded = np.zeros((size, *array.shape[1:]), dtype)
     padded[: len(array)] = array
     return padded
@@ -128,20 +137,24 @@ class _OneOutput:
     def __init__(self, adapter: CatBoostAdapter) -> None:
         self.adapter = adapter
 
-    def __deepcopy__(self, memo: Any) -> "_OneOutput":
+    def __deepcopy__(self, memo: object) -> "_OneOutput":
         return self  # or scikit-learn's `clone` refuses the estimator
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _callbacks, (self.adapter,)
 
-    def calc_ders_range(self, margin: np.ndarray, label: np.ndarray, weight: Any) -> np.ndarray:
+    def calc_ders_range(
+        self, margin: np.ndarray, label: np.ndarray, weight: np.ndarray | None
+    ) -> np.ndarray:
         with _ONE_AT_A_TIME:
             return self.adapter._chunk(margin, label, weight, -(-len(margin) // _CHUNK) * _CHUNK)
 
-    def evaluate(self, margins: Any, label: Any, weight: Any) -> tuple[float, float]:
+    def evaluate(
+        self, margins: Sequence[np.ndarray], label: np.ndarray, weight: np.ndarray | None
+    ) -> tuple[float, float]:
         total = len(margins[0]) if weight is None else float(weight.sum())
         margin = np.stack(margins, axis=1)
-        return total * self.adapter._loss(margin, np.transpose(label), weight, None), total
+        return total * self.adapter._loss(Batch(margin, np.transpose(label), weight)), total
 
     def get_final_error(self, error: float, weight: float) -> float:
         return error / weight
@@ -156,7 +169,9 @@ def _several_outputs() -> type:
     markers = catboost.MultiTargetCustomObjective, catboost.MultiTargetCustomMetric
 
     class SeveralOutputs(_OneOutput, *markers):  # type: ignore[misc]
-        def calc_ders_multi(self, margin: np.ndarray, label: np.ndarray, weight: float) -> Any:
+        def calc_ders_multi(
+            self, margin: np.ndarray, label: np.ndarray, weight: float
+        ) -> tuple[list[float], list[list[float]]]:
             with _ONE_AT_A_TIME:
                 result = self.adapter._chunk(margin[None], label, np.array([weight]), 1)
             gradient, *hessian = result.reshape(-1, len(margin)).tolist()
@@ -165,7 +180,7 @@ def _several_outputs() -> type:
     return SeveralOutputs
 
 
-def _callbacks(adapter: CatBoostAdapter) -> Any:
+def _callbacks(adapter: CatBoostAdapter) -> object:
     return adapter.params["loss_function"]
 
 
@@ -176,8 +191,8 @@ def train_catboost(
     *,
     sample_weight: Numbers | None = None,
     rounds: int = 100,
-    params: Mapping[str, Any] | None = None,
-) -> Any:
+    params: Mapping[str, object] | None = None,
+) -> "CatBoostRegressor":
     """A `CatBoostRegressor` trained on `objective`, with CatBoost's `params`. It predicts margins.
 
     Its first tree holds the intercept, and `rounds` more follow.

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.control import only_if
 from jaxobj._core.types import PyTree
-from jaxobj.data.rows import SAMPLE_SIZE, Rows
+from jaxobj.data.rows import Rows
 from jaxobj.objectives.objective import Objective
-from jaxobj.steps.curvature import first_look, for_learners
+from jaxobj.steps.learners import for_learners, holding_back, look_for_learners
 from jaxobj.steps.look import Look
 
 # XLA runs a program on the calling thread if it counts few operations in it, and it counts a
@@ -24,16 +25,12 @@ class Start(NamedTuple):
     unit: Array
 
 
-def _index(rows: Rows) -> Array:
-    return rows.sample_index(min(len(rows), SAMPLE_SIZE))
-
-
 @jax.jit
 def start_at(objective: Objective, intercept: Array, rows: Rows) -> Start:
     rows, _ = objective.screen(rows, intercept.shape)
-    margin, index = rows.at_constant(intercept), _index(rows)
-    look = first_look(objective, margin, rows, index)
-    return Start(look, for_learners(objective, look, margin, rows, index)[2])
+    margin = rows.at_constant(intercept)
+    look = look_for_learners(objective, margin, rows)
+    return Start(look, for_learners(objective, look, margin, rows)[2])
 
 
 @jax.jit
@@ -46,7 +43,9 @@ def downhill(objective: Objective, intercept: Array, rows: Rows) -> Array:
 def batch(objective: Objective, look: Look, margin: Array, rows: Rows) -> tuple[Array, ...]:
     """The safe derivatives, and whether they are finite."""
     rows, status = objective.screen(rows, margin.shape[1:])
-    g, h, _ = for_learners(objective, look, margin, rows, _index(rows))
+    g, h, _ = for_learners(objective, look, margin, rows)
+    if h.ndim == 2:
+        g, h = only_if(look.has_scale, lambda: holding_back(g, h, margin, rows), (g, h))
     return g, h, status.ok & jnp.isfinite(g.sum() + h.sum())
 
 
@@ -59,7 +58,7 @@ def chunk(
     if start is None:
         _, g, h = objective.evaluate(margin, rows)
     else:
-        g, h, _ = for_learners(objective, start.look, margin, rows, _index(rows), start.unit)
+        g, h, _ = for_learners(objective, start.look, margin, rows, start.unit)
     if h.ndim == 2:
         h = jax.vmap(jnp.diag)(h)
     return -jnp.concatenate([g.reshape(len(g), -1), h.reshape(len(g), -1)], axis=1)

@@ -1,12 +1,17 @@
 """LightGBM's conventions for a custom objective."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.interop.adapter import Adapter, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch, HostData, host_array, merged
 from jaxobj.losses import LossLike
+
+if TYPE_CHECKING:
+    from lightgbm import Booster
 
 _HEADER = """tree
 version=v4
@@ -34,7 +39,7 @@ class LightGBMAdapter(Adapter):
     takes_label_columns = False
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         """The objective and the number of outputs."""
         return {
             "objective": self.objective,
@@ -43,7 +48,7 @@ class LightGBMAdapter(Adapter):
             "feature_pre_filter": False,  # or a custom objective raises on very few rows
         }
 
-    def init_model(self) -> Any:
+    def init_model(self) -> "Booster":
         """For `init_model=`: one round of constant trees, which hold the intercept.
 
         An `init_score` would do for training, but LightGBM leaves that out of its predictions.
@@ -56,20 +61,37 @@ class LightGBMAdapter(Adapter):
         return booster
 
     # The estimators count these methods' parameters to decide what to pass.
-    def objective(self, first: Any, second: Any, weight: Any = None, group: Any = None) -> Any:
+    def objective(
+        self,
+        first: np.ndarray,
+        second: HostData | np.ndarray,
+        weight: np.ndarray | None = None,
+        group: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, ...]:
         """For `objective=`; `params` includes it."""
-        return self._derivatives(*_batch(first, second, weight, group))
+        return self._derivatives(_batch(first, second, weight, group))
 
-    def loss(self, first: Any, second: Any, weight: Any = None, group: Any = None) -> Any:
+    def loss(
+        self,
+        first: np.ndarray,
+        second: HostData | np.ndarray,
+        weight: np.ndarray | None = None,
+        group: np.ndarray | None = None,
+    ) -> tuple[str, float, bool]:
         """For `feval=` in `train` and `cv`, and for `eval_metric=` in `LGBMRegressor.fit`."""
-        return "loss", self._loss(*_batch(first, second, weight, group)), False
+        return "loss", self._loss(_batch(first, second, weight, group)), False
 
 
-def _batch(first: Any, second: Any, weight: Any, group: Any) -> tuple[Any, ...]:
+def _batch(
+    first: np.ndarray,
+    second: HostData | np.ndarray,
+    weight: np.ndarray | None,
+    group: np.ndarray | None,
+) -> Batch:
     """The native interface passes `(margin, dataset)`, and the estimators `(label, margin)`."""
-    if not hasattr(second, "get_label"):
-        return second, first, weight, group
-    return first, second.get_label(), second.get_weight(), second.get_group()
+    if not isinstance(second, HostData):
+        return Batch(second, first, weight, group)
+    return Batch(first, second.get_label(), second.get_weight(), second.get_group())
 
 
 def train_lightgbm(
@@ -79,8 +101,8 @@ def train_lightgbm(
     *,
     sample_weight: Numbers | None = None,
     rounds: int = 100,
-    params: Mapping[str, Any] | None = None,
-) -> Any:
+    params: Mapping[str, object] | None = None,
+) -> "Booster":
     """A `lightgbm.Booster` trained on `objective`, with LightGBM's `params`. It predicts margins.
 
     Its first round holds the intercept, and `rounds` more follow.

@@ -1,14 +1,17 @@
 """XGBoost's conventions for a custom objective."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.interop.adapter import Adapter, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch, HostData, host_array, merged
 from jaxobj.losses import LossLike
+
+if TYPE_CHECKING:
+    from xgboost import Booster
 
 
 class XGBoostAdapter(Adapter):
@@ -17,7 +20,7 @@ class XGBoostAdapter(Adapter):
     host = "XGBoost"
 
     @property
-    def params(self) -> dict[str, Any]:
+    def params(self) -> dict[str, object]:
         """The intercept and the number of outputs. XGBoost saves both with its model."""
         return {
             "base_score": self.intercept.tolist(),
@@ -25,24 +28,34 @@ class XGBoostAdapter(Adapter):
             "disable_default_eval_metric": True,
         }
 
-    def objective(self, first: Any, second: Any, sample_weight: Numbers | None = None) -> Any:
+    def objective(
+        self,
+        first: np.ndarray,
+        second: HostData | np.ndarray,
+        sample_weight: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, ...]:
         """For `obj=` in `train` and `cv`, and for `objective=` in `XGBRegressor`."""
-        return self._derivatives(*_batch(first, second, sample_weight))
+        return self._derivatives(_batch(first, second, sample_weight))
 
-    def loss(self, first: Any, second: Any, sample_weight: Numbers | None = None) -> Any:
+    def loss(
+        self,
+        first: np.ndarray,
+        second: HostData | np.ndarray,
+        sample_weight: np.ndarray | None = None,
+    ) -> tuple[str, float] | float:
         """For `custom_metric=` in `train` and `cv`, and for `eval_metric=` in `XGBRegressor`."""
-        loss = self._loss(*_batch(first, second, sample_weight))
-        return ("loss", loss) if hasattr(second, "get_label") else loss
+        loss = self._loss(_batch(first, second, sample_weight))
+        return ("loss", loss) if isinstance(second, HostData) else loss
 
 
-def _batch(first: Any, second: Any, weight: Any) -> tuple[Any, ...]:
+def _batch(first: np.ndarray, second: HostData | np.ndarray, weight: np.ndarray | None) -> Batch:
     """The native interface passes `(margin, dmatrix)`, and the estimators `(label, margin)`."""
-    if not hasattr(second, "get_label"):
-        return second, first, weight, None
+    if not isinstance(second, HostData):
+        return Batch(second, first, weight)
     weight, group_sizes = second.get_weight(), second.get_group().astype(np.int64)
     if len(weight) and len(weight) == len(group_sizes):  # grouped data has a weight for each group
         weight = np.repeat(weight, group_sizes)
-    return first, second.get_label(), weight if len(weight) else None, group_sizes
+    return Batch(first, second.get_label(), weight if len(weight) else None, group_sizes)
 
 
 def train_xgboost(
@@ -52,8 +65,8 @@ def train_xgboost(
     *,
     sample_weight: Numbers | None = None,
     rounds: int = 100,
-    params: Mapping[str, Any] | None = None,
-) -> Any:
+    params: Mapping[str, object] | None = None,
+) -> "Booster":
     """An `xgboost.Booster` trained on `objective`, with XGBoost's `params`. It predicts margins."""
     xgboost = require("xgboost")
     adapter = XGBoostAdapter(objective, y, sample_weight=sample_weight)

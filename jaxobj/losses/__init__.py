@@ -1,7 +1,6 @@
 """Built-in losses. Each is an ordinary `Objective`, and its name works wherever one is expected."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax.typing import ArrayLike
 
@@ -81,7 +80,7 @@ def as_objective(loss: LossLike) -> Objective:
 
 def as_metric(metric: LossLike | Metric, training: Objective) -> Metric:
     """A plain function sees all the margins and labels, as the `training` objective reads them."""
-    found: Any = _named(metric) if isinstance(metric, str) else metric
+    found = _named(metric) if isinstance(metric, str) else metric
     if isinstance(found, Metric):
         return found
     if isinstance(found, Objective):

@@ -8,6 +8,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import Labels, Numbers, Parameter
@@ -21,7 +22,7 @@ class Metric:
 
     objective: Objective  # it reads and checks the rows and, without `function`, scores them
     name: str = static()
-    function: Callable[..., Array] | None = static(default=None)  # of all margins and labels
+    function: Callable[..., ArrayLike] | None = static(default=None)  # of all margins and labels
 
     @property
     def params(self) -> dict[str, Parameter]:

@@ -11,9 +11,9 @@ from jaxobj._core.arrays import along_rows
 from jaxobj._core.status import Fault
 from jaxobj.data.rows import Rows
 from jaxobj.steps.apart import Apart
-from jaxobj.steps.curvature import first_look
-from jaxobj.steps.look import Look, diagonal, has_no_slope
+from jaxobj.steps.look import Look, diagonal
 from jaxobj.steps.loss import Loss
+from jaxobj.steps.survey import Survey
 
 _WRONG_SHARE = 0.05  # of the rows; fewer than this may be rounding, or a jump in the loss
 
@@ -95,10 +95,8 @@ def _wrong_slope(sample: Apart, index: Array) -> list[str]:
 def _examine(
     objective: Loss, margin: Array, rows: Rows
 ) -> tuple[tuple[Array, Array, Array], Array, Apart, Array, Look]:
-    (losses, g, h), index = objective.evaluate(margin, rows), rows.sample_index()
-    sample = objective.apart(margin, rows, g, h).take(index)
-    look = first_look(objective, margin, rows, index)
-    return (losses, g, h), index, sample, has_no_slope(sample, g), look
+    survey = Survey.at(objective, margin, rows, rows.sample_index())
+    return survey.raw, survey.places, survey.sample, survey.has_no_slope(), survey.look()
 
 
 def report_on(objective: Loss, margin: Array, rows: Rows, heading: str) -> Report:

@@ -12,7 +12,7 @@ from jaxobj._core.control import only_if, with_tangent_of
 from jaxobj.data.rows import Rows
 from jaxobj.steps.apart import Apart, without_cusps
 from jaxobj.steps.homes import homes
-from jaxobj.steps.look import Look, diagonal, is_convex, look_at
+from jaxobj.steps.look import Look, diagonal, is_convex
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.units import newton_unit, secant_unit
 
@@ -64,7 +64,7 @@ def true_shape(objective: Loss, look: Look, margin: Array, rows: Rows, index: Ar
     g, h = without_cusps(*objective.evaluate(margin, rows))
     is_true = look.trusts_newton & is_convex(*lax.stop_gradient((g[index], diagonal(h)[index])))
     h = h if h.ndim == 3 else jnp.where(h < 0, 0, h)
-    return Shape(g, h, is_true, jnp.ones_like(look.peak), newton_unit(look, rows, diagonal(h)))
+    return Shape(g, h, is_true, jnp.ones_like(look.peak), newton_unit(look, rows, g, diagonal(h)))
 
 
 def shape_at(
@@ -83,19 +83,3 @@ def shape_at(
         return Shape(g, jax.vmap(jnp.diag)(h) if true.h.ndim == 3 else h, true.is_true, reach, unit)
 
     return only_if(~true.is_true, secant, true)
-
-
-def first_look(objective: Loss, margin: Array, rows: Rows, index: Array) -> Look:
-    losses, g, h = objective.evaluate(margin, rows)
-    g, h = without_cusps(losses, g, h)
-    return look_at(rows, objective.apart(margin, rows, g, h), index, g, h)
-
-
-def for_learners(
-    objective: Loss, look: Look, margin: Array, rows: Rows, index: Array, unit: Array | None = None
-) -> tuple[Array, Array, Array]:
-    """Derivatives for a learner that cannot search its leaves, and the unit they are divided by."""
-    shape = shape_at(objective, look, margin, rows, index, goes_all_the_way=True)
-    if unit is None:
-        unit = shape.unit.min() if shape.h.ndim == 3 else shape.unit[None]
-    return shape.g / unit, shape.h / unit, unit

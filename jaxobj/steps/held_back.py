@@ -42,20 +42,32 @@ def _copies(marks: Array, counts: Array) -> Array:
     return filled.var() / filled.mean()
 
 
+def _counts(rows: Rows) -> Array:
+    return (rows.weighted(jnp.ones(len(rows))) > 0).astype(jnp.int32)
+
+
+def _share_of(marks: Array) -> Array:
+    return marks < np.uint32(_SHARE * 2**32)
+
+
+def held_back_by_place(rows: Rows) -> Array:
+    """Which rows, by their place among those that count."""
+    return _share_of(jnp.cumsum(_counts(rows)).astype(jnp.uint32) * _GOLDEN)
+
+
 def held_back(rows: Rows, codes: Array) -> Array:
     """Which rows. They are chosen by their features, so that copies of a row stay together.
 
     But where the same features recur with other labels, that would hide whole cells of the table.
-    Then they are chosen by their place among the rows that count.
+    Then they are chosen by their place.
     """
-    counts = (rows.weighted(jnp.ones(len(rows))) > 0).astype(jnp.int32)
-    features = _marks(codes)
+    counts, features = _counts(rows), _marks(codes)
     labels = _mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2
-    marks = jnp.where(are_copies, features, jnp.cumsum(counts).astype(jnp.uint32) * _GOLDEN)
-    return with_rows_on(rows.shards, marks < np.uint32(_SHARE * 2**32))
+    is_held = jnp.where(are_copies, _share_of(features), held_back_by_place(rows))
+    return with_rows_on(rows.shards, is_held)
 
 
 def confirmed(leaves: Leaves, weight: Array, shape: Shape, is_held: Array) -> Array:

@@ -27,7 +27,6 @@ class Look:
     trusts_newton: Array
     peak: Array  # for each output, the size of a curvature that has a bound; else NaN
     dip: Array  # for each output, the steepest downward curve of a loss that only levels off
-    stays_low: Array  # for each output, whether the mean curvature is below 1 at every logit
     home: Array  # see `choose_home`
     are_tied: Array  # whether one output's slope may depend on another output
     has_scale: Array  # whether one output can scale another's slope many times over
@@ -61,8 +60,8 @@ def _mean_curvatures(sample: Apart, shifts: Array) -> Array:
     return jax.vmap(lambda shift: _bend_after(sample, shift)[1].mean(0))(shifts)
 
 
-def _extremes(sample: Apart) -> tuple[Array, Array, Array]:
-    """`Look.peak`, `dip` and `stays_low`. Unlike a mean, these do not fade as rows are fitted."""
+def _extremes(sample: Apart) -> tuple[Array, Array]:
+    """`Look.peak` and `dip`. Unlike a mean, these do not fade as rows are fitted."""
     frozen, shifts = lax.stop_gradient(sample), jnp.asarray(_LOGITS, sample.margin.dtype)
     g, h = lax.map(lambda shift: _bend_after(frozen, shift), shifts)
     h = jnp.where(jnp.isnan(g), jnp.nan, h)
@@ -77,7 +76,7 @@ def _extremes(sample: Apart) -> tuple[Array, Array, Array]:
     peak, dip = with_tangent_of(_mean_curvatures, jnp.stack([peak, dip]).mean(1), sample, places)
     peak *= jnp.where(dip > peak / 2, 1, _HUMP)
     dip = jnp.where(has_dip & (dip < 0), -dip, 0)
-    return jnp.where(has_peak, peak, jnp.nan), dip, (h.mean(1) < 1).all(0)
+    return jnp.where(has_peak, peak, jnp.nan), dip
 
 
 def _interplay(sample: Apart, g: Array, distance: Array) -> tuple[Array, Array]:
@@ -131,10 +130,3 @@ def look_at(rows: Rows, apart: Apart, index: Array, g: Array, h: Array) -> Look:
     trusts &= ~has_scale
     influence = _influence(rows, g, h, trusts, distance) if is_diagonal else None
     return Look(trusts, *extremes, choose_home(sample), are_tied, has_scale, influence)
-
-
-def has_no_slope(sample: Apart, all_gradients: Array) -> Array:
-    """Whether the loss is flat everywhere. A perfect fit has no slope, but has one nearby."""
-    shifts = [side * 10.0**power for power in range(-3, 10, 2) for side in (-0.4, 0.7)]
-    nearby = jax.vmap(lambda shift: sample.moved(shift).slopes())(jnp.asarray(shifts))
-    return ~jnp.any(all_gradients != 0) & ~jnp.any(abs(nearby) > 0)

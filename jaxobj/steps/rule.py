@@ -12,11 +12,12 @@ from jaxobj._core.arrays import along_rows
 from jaxobj._core.control import only_if
 from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
-from jaxobj.steps.curvature import Shape, first_look, shape_at, true_shape
+from jaxobj.steps.curvature import Shape, shape_at, true_shape
 from jaxobj.steps.held_back import confirmed, held_back
 from jaxobj.steps.leaves import Leaves, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
+from jaxobj.steps.survey import Survey
 from jaxobj.trees.monotone import constrain
 from jaxobj.trees.tree import Tree
 
@@ -31,13 +32,10 @@ class Plan(NamedTuple):
     is_held: Array | None  # None for one output, which cannot set another's scale
 
     @classmethod
-    def at(
-        cls, objective: Loss, rows: Rows, codes: Array, intercept: Array, earlier: "Plan | None"
-    ) -> "Plan":
+    def of(cls, survey: Survey, codes: Array, earlier: "Plan | None") -> "Plan":
         """Rows that an `earlier` plan held back stay so, since no tree has seen them."""
-        margin, index = rows.at_constant(intercept), rows.sample_index()
-        look = first_look(objective, margin, rows, index)
-        if intercept.size == 1:
+        look, rows, index = survey.look(), survey.rows, survey.places
+        if survey.g[0].size == 1:
             return cls(look, index, None)
         is_held = jnp.zeros(len(rows), bool)
         if earlier is not None and earlier.is_held is not None:

@@ -15,7 +15,8 @@ from jaxobj._core.pytree import pytree
 from jaxobj._core.types import EitherArray, Labels, Numbers, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import row_shards
-from jaxobj.objectives.objective import Objective, Stage, objective
+from jaxobj.objectives.checked import Stage
+from jaxobj.objectives.objective import Objective, objective
 from jaxobj.steps.apart import Apart
 
 T = TypeVar("T")
@@ -102,7 +103,7 @@ class Coupled(Objective):
     def _named_columns(self, y: object) -> dict[str, PyTree]:
         from jaxobj.data.tables import as_table  # it loads narwhals, which is slow
 
-        table = None if isinstance(y, Mapping) else as_table(y)
+        table = None if isinstance(y, Mapping) else as_table(y, "y")
         if table is not None:
             y = {column.name: column.to_numpy() for column in table.iter_columns()}
         if not isinstance(y, Mapping) or y.keys() != set(self.columns):

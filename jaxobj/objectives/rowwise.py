@@ -1,0 +1,126 @@
+"""A scalar loss for one row, as the step rule uses it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxobj._core.arrays import along_rows, float_type
+from jaxobj._core.pytree import pytree, static
+from jaxobj._core.status import (
+    Fault,
+    Status,
+    finite_rows,
+    first_fault,
+    flag,
+    flag_rows,
+    weight_status,
+)
+from jaxobj._core.types import Parameter, PyTree
+from jaxobj.data.rows import Rows
+from jaxobj.objectives import parameters
+from jaxobj.steps.apart import Apart
+from jaxobj.steps.start import best_constant
+
+_HESSIAN_CELLS = 2**24  # of full Hessians held at a time while their diagonals are taken
+
+
+@pytree
+class RowLoss:
+    """It implements `steps.loss.Loss`. `Objective` adds the methods that users call."""
+
+    function: Callable[..., ArrayLike] = static()
+    traced_params: dict[str, Parameter] = dataclasses.field(default_factory=dict)
+    static_params: tuple[tuple[str, Parameter], ...] = static(default=())
+    outputs: int | Callable[..., int | None] | None = static(default=None)
+    hessian: str = static(default="diagonal")
+    link: Callable[..., PyTree] | None = static(default=None)
+    start: float | tuple[float, ...] = static(default=0.0)
+    labels: Callable[..., ArrayLike] | None = static(default=None)
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    @property
+    def params(self) -> dict[str, Parameter]:
+        return {**dict(self.static_params), **self.traced_params}
+
+    def __call__(self, margin: ArrayLike, y: PyTree) -> Array:
+        """One row's loss."""
+        loss = self.function(margin, y, **self.params)
+        if loss is None or isinstance(loss, tuple | list | dict) or jnp.shape(loss) != ():
+            shapes = jax.tree.map(jnp.shape, (loss, margin, y))
+            raise ValueError(
+                f"The loss `{self.name}` must return a scalar for one row, but gave shape "
+                f"{shapes[0]} for a margin of shape {shapes[1]} and a `y` of shape {shapes[2]}. "
+                "For several outputs, set `outputs=` and sum over them; for one, flatten `y`."
+            )
+        return jnp.asarray(loss, jnp.result_type(margin, float))
+
+    def start_value(self, shape: tuple[int, ...]) -> Array:
+        if np.shape(self.start) not in ((), shape):
+            raise ValueError(f"`start` must be one number or have shape {shape}: {self.start}.")
+        return jnp.broadcast_to(jnp.asarray(self.start, float_type()), shape)
+
+    def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
+        """Check the rows' values. Bad rows of weight 0 are replaced, so that no NaN leaks out."""
+        is_valid = finite_rows(rows.y)
+        if self.labels is not None:
+            available = {**self.params, "outputs": shape[0] if shape else None}
+            accepts = functools.partial(parameters.call_with, self.labels, available=available)
+            is_valid = jax.vmap(lambda y: jnp.all(accepts(y)))(rows.y)
+        counts = jnp.ones(len(rows), bool) if rows.weight is None else rows.weight > 0
+        bad = flag_rows(Fault.LABEL_RANGE, counts & ~is_valid)
+        is_gap = ~finite_rows(jax.tree.map(lambda x: x[bad.where[None]], rows.y))[0]
+        statuses = [weight_status(rows.weight), flag(Fault.LABEL, ~bad.ok & is_gap, bad.where), bad]
+        if rows.offset is not None:
+            has_offset = finite_rows(rows.offset)
+            statuses.append(flag_rows(Fault.OFFSET, counts & ~has_offset))
+            is_valid &= has_offset
+        if rows.weight is not None:
+            good = jnp.argmax(counts)[None]
+            y, offset = jax.tree.map(
+                lambda x: jnp.where(along_rows(is_valid, x), x, x[good]), (rows.y, rows.offset)
+            )
+            rows = dataclasses.replace(rows, y=y, offset=offset)
+        return rows, first_fault(*statuses)
+
+    def row_losses(self, margin: Array, rows: Rows) -> Array:
+        return rows.weighted(jax.vmap(self)(margin, rows.y))
+
+    def slopes(self, margin: Array, rows: Rows, home: Array | None = None) -> Array:
+        return rows.weighted(Apart(self, margin, rows.y, home).slopes())
+
+    def by_leaf(self, sums: Array) -> Array:
+        return sums
+
+    def leaf_losses(self, sums: Array) -> Array:
+        return self.by_leaf(sums)
+
+    def apart(self, margin: Array, rows: Rows, g: Array, h: Array) -> Apart:
+        return Apart(self, margin, rows.y)
+
+    def find_intercept(self, rows: Rows, shape: tuple[int, ...]) -> Array:
+        return best_constant(self, rows, self.start_value(shape))
+
+    def evaluate(self, margin: Array, rows: Rows) -> tuple[Array, Array, Array]:
+        """Each row's loss, gradient and Hessian."""
+
+        def diagonal_entries(margin: Array, y: PyTree) -> Array:
+            def entry(output: Array) -> Array:
+                axis = (jnp.arange(len(margin)) == output).astype(margin.dtype)
+                return jax.jvp(lambda m: jax.grad(self)(m, y), (margin,), (axis,))[1][output]
+
+            return jax.lax.map(entry, jnp.arange(len(margin)), batch_size=together)
+
+        together = max(1, _HESSIAN_CELLS // margin.size)
+        is_whole = margin.ndim == 1 or self.hessian == "full"
+        losses, g = jax.vmap(jax.value_and_grad(self))(margin, rows.y)
+        h = jax.vmap(jax.hessian(self) if is_whole else diagonal_entries)(margin, rows.y)
+        return rows.weighted(losses), rows.weighted(g), rows.weighted(h)

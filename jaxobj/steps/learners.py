@@ -1,0 +1,53 @@
+"""The step rule for learners that see only derivatives, and cannot search their leaves."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj.data.rows import SAMPLE_SIZE, Rows
+from jaxobj.steps.curvature import shape_at
+from jaxobj.steps.held_back import held_back_by_place
+from jaxobj.steps.look import Look
+from jaxobj.steps.loss import Loss
+from jaxobj.steps.survey import Survey
+
+
+def _sample_index(rows: Rows) -> Array:
+    """No more than there are, since CatBoost asks about one row at a time."""
+    return rows.sample_index(min(len(rows), SAMPLE_SIZE))
+
+
+def look_for_learners(objective: Loss, margin: Array, rows: Rows) -> Look:
+    return Survey.at(objective, margin, rows, _sample_index(rows)).look()
+
+
+def for_learners(
+    objective: Loss, look: Look, margin: Array, rows: Rows, unit: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """The gradient and the curvature, and the unit that they are divided by."""
+    shape = shape_at(objective, look, margin, rows, _sample_index(rows), goes_all_the_way=True)
+    if unit is None:
+        unit = shape.unit.min() if shape.h.ndim == 3 else shape.unit[None]
+    return shape.g / unit, shape.h / unit, unit
+
+
+def holding_back(g: Array, h: Array, margin: Array, rows: Rows) -> tuple[Array, Array]:
+    """Derivatives through which held-back rows have the last word, for a loss with a scale.
+
+    Those rows set each output's level. Whenever they find its departures from that level too
+    large, the next tree is asked to shrink them, and not to fit the other rows.
+    """
+    is_held = held_back_by_place(rows)[:, None]
+
+    def without_level(among: Array) -> tuple[Array, Array]:
+        level = h * _ratio(rows.total(among * g), rows.total(among * h))
+        return g - level, level
+
+    (held_g, level), (own_g, _) = without_level(is_held), without_level(~is_held)
+    departure = margin - _ratio(rows.total(is_held * h * margin), rows.total(is_held * h))
+    excess = _ratio(*(rows.total(is_held * x * departure) for x in (held_g, h * departure)))
+    g = level + jnp.where(excess > 0, excess * h * departure, own_g)
+    return ~is_held * g, ~is_held * h
+
+
+def _ratio(a: Array, b: Array) -> Array:
+    return jnp.where(b > 0, a / b, 0)[None]
