@@ -261,3 +261,19 @@ def test_a_likelihood_keeps_its_scale_with_the_hosts_defaults(train, rng):
     margin = getattr(booster, "inplace_predict", booster.predict)(table[4000:])
     truth = np.c_[table[:, 0], np.log(scale)][4000:]
     assert losses.normal.loss(margin, y[4000:]) < losses.normal.loss(truth, y[4000:]) + 0.1
+
+
+@pytest.mark.parametrize("case", ["copies", "few columns", "offset", "few rows"])
+def test_holding_rows_back_neither_leaks_nor_stalls(case, rng):
+    table, noise = rng.normal(size=(8000, 6)), rng.normal(size=8000)
+    offset = np.c_[2 * rng.normal(size=8000), 0 * noise] * (case == "offset")
+    y = table[:, 0] + 0.9 * offset[:, 0] + noise
+    old = np.arange(10 if case == "few rows" else 4000) % (1000 if case == "copies" else 4000)
+    adapter = interop.XGBoostAdapter("normal", y[old])
+    start = offset + adapter.intercept
+    params = adapter.params | {"nthread": 1, "colsample_bytree": 0.3 if "col" in case else 1}
+    data = xgboost.DMatrix(table[old], y[old], base_margin=start[old])
+    booster = xgboost.train(params, data, 100, obj=adapter.objective)
+    margin = booster.predict(xgboost.DMatrix(table[4000:], base_margin=start[4000:]))
+    ours, constant = (losses.normal.loss(m, y[4000:]) for m in (margin, start[4000:]))
+    assert ours <= (constant if case == "few rows" else 1.58)  # the truth scores 1.42

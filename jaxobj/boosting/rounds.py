@@ -72,8 +72,9 @@ class Progress:
 def _earlier_trees(
     init: Ensemble | None, intercept: Array, values: Array | None, rows: Rows
 ) -> Array:
-    if init is None or values is None:
+    if init is None:
         return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
+    assert values is not None
     return walk(values, len(rows), rows.shards, init.trees, len(init.trees.left))
 
 

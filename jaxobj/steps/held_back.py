@@ -21,7 +21,8 @@ from jaxobj.steps.look import diagonal
 _SHARE = 0.2
 _GOLDEN = np.uint32(2654435769)  # its multiples spread evenly, whatever period the rows have
 _BUCKETS = 4096
-_EVIDENCE = 4  # typical rows' changes that a gain must exceed, so that a few rows cannot mislead
+_COMMON = 0.005  # of the rows: with labels that common, holding some back would bias the rest
+EVIDENCE = 4  # typical rows' changes that a gain must exceed, so that a few rows cannot mislead
 
 
 def _mixed(bits: Array) -> Array:
@@ -50,9 +51,19 @@ def _share_of(marks: Array) -> Array:
     return marks < np.uint32(_SHARE * 2**32)
 
 
-def held_back_by_place(rows: Rows) -> Array:
-    """Which rows, by their place among those that count."""
-    return _share_of(jnp.cumsum(_counts(rows)).astype(jnp.uint32) * _GOLDEN)
+def _by_place(counts: Array) -> Array:
+    return jnp.cumsum(counts).astype(jnp.uint32) * _GOLDEN
+
+
+def _by_label(rows: Rows) -> Array:
+    return _mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
+
+
+def held_back_blindly(rows: Rows) -> Array:
+    """Which rows, with no sight of their features. Copies stay together if labels tell them."""
+    counts, labels = _counts(rows), _by_label(rows)
+    are_distinct = _copies(labels, counts) < _COMMON * counts.sum()
+    return _share_of(jnp.where(are_distinct, labels, _by_place(counts)))
 
 
 def held_back(rows: Rows, codes: Array) -> Array:
@@ -62,12 +73,12 @@ def held_back(rows: Rows, codes: Array) -> Array:
     Then they are chosen by their place.
     """
     counts, features = _counts(rows), _marks(codes)
-    labels = _mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
+    labels = _by_label(rows)
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2
-    is_held = jnp.where(are_copies, _share_of(features), held_back_by_place(rows))
-    return with_rows_on(rows.shards, is_held)
+    marks = jnp.where(are_copies, features, _by_place(counts))
+    return with_rows_on(rows.shards, _share_of(marks))
 
 
 def confirmed(leaves: Leaves, weight: Array, shape: Shape, is_held: Array) -> Array:
@@ -94,7 +105,7 @@ def confirmed(leaves: Leaves, weight: Array, shape: Shape, is_held: Array) -> Ar
         after = frozen.after(frozen.rules.limit((trial * fixed).sum(0))).losses
         change = held.weighted(after - before)
         size = frozen.rows.total(abs(change)) / count
-        is_better = frozen.rows.total(change) < -_EVIDENCE * size
+        is_better = frozen.rows.total(change) < -EVIDENCE * size
         return jnp.where(is_better, trial, taken), jnp.where(is_better, after, before)
 
     start = jnp.zeros((2, 1, outputs), bool), frozen.start.losses

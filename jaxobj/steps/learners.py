@@ -5,10 +5,12 @@ from jax import Array
 
 from jaxobj.data.rows import SAMPLE_SIZE, Rows
 from jaxobj.steps.curvature import shape_at
-from jaxobj.steps.held_back import held_back_by_place
+from jaxobj.steps.held_back import EVIDENCE, held_back_blindly
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.survey import Survey
+
+_DOUBT = 0.1  # not 0, since a tree cannot shrink an offset, or a column that it was not given
 
 
 def _sample_index(rows: Rows) -> Array:
@@ -34,9 +36,10 @@ def holding_back(g: Array, h: Array, margin: Array, rows: Rows) -> tuple[Array, 
     """Derivatives through which held-back rows have the last word, for a loss with a scale.
 
     Those rows set each output's level. Whenever they find its departures from that level too
-    large, the next tree is asked to shrink them, and not to fit the other rows.
+    large, the next tree is asked to shrink them, and the other rows are barely heard. If they are
+    too few to judge, nothing moves.
     """
-    is_held = held_back_by_place(rows)[:, None]
+    is_held = held_back_blindly(rows)[:, None]
 
     def without_level(among: Array) -> tuple[Array, Array]:
         level = h * _ratio(rows.total(among * g), rows.total(among * h))
@@ -45,8 +48,9 @@ def holding_back(g: Array, h: Array, margin: Array, rows: Rows) -> tuple[Array, 
     (held_g, level), (own_g, _) = without_level(is_held), without_level(~is_held)
     departure = margin - _ratio(rows.total(is_held * h * margin), rows.total(is_held * h))
     excess = _ratio(*(rows.total(is_held * x * departure) for x in (held_g, h * departure)))
-    g = level + jnp.where(excess > 0, excess * h * departure, own_g)
-    return ~is_held * g, ~is_held * h
+    g = level + jnp.where(excess > 0, excess * h * departure + _DOUBT * own_g, own_g)
+    can_judge = rows.total(is_held * (h > 0) * 1.0)[None] > EVIDENCE
+    return (~is_held & can_judge) * g, ~is_held * h
 
 
 def _ratio(a: Array, b: Array) -> Array:

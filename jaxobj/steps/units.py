@@ -70,10 +70,11 @@ def _finished(size: Array, rows: Rows) -> Array:
 
 def newton_unit(look: Look, rows: Rows, g: Array, h: Array) -> Array:
     """For each output, given a round's weighted derivatives. With a peak, no row need be read."""
+    is_unbounded, peak = jnp.isnan(look.peak), jnp.nan_to_num(look.peak)
     size = only_if(
-        jnp.isnan(look.peak).any() & look.trusts_newton,
-        lambda: _curvature_of(_unevenness(rows, g), rows, h),
-        jnp.nan_to_num(look.peak),
+        is_unbounded.any() & look.trusts_newton,
+        lambda: jnp.where(is_unbounded, _curvature_of(_unevenness(rows, g), rows, h), peak),
+        peak,
     )
     return _finished(_plain_near_one(size), rows)
 
