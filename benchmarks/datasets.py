@@ -19,6 +19,7 @@ _R_DATASETS = {
     "ames": ("modeldata", "ames", "Sale_Price", []),
     "flchain": ("survival", "flchain", "futime", ["chapter"]),
     "insteval": ("lme4", "InstEval", "y", []),
+    "txhousing": ("ggplot2", "txhousing", "median", []),
 }
 
 

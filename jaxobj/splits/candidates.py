@@ -122,9 +122,12 @@ def describe_binned(
     """Each node's split, and which bins it sends left. A categorical one has a NaN threshold."""
     choice = jax.vmap(Search.describe, (search.node_axes(), 0))(search, picks)
     edges, threshold = data.lower_edges()[choice.feature], choice.threshold[:, None]
+    goes_left = edges < threshold
     if keys.shape[1]:
         is_categorical = jnp.asarray(data.is_categorical)[choice.feature]
         keys = jnp.pad(keys, ((0, 0), (0, edges.shape[1] - keys.shape[1])), constant_values=jnp.nan)
-        edges = jnp.where(is_categorical[:, None], keys, edges)
+        is_heavier = choice.cover[:, :1] > choice.cover[:, 1:2]  # for categories that are absent
+        by_key = jnp.where(jnp.isnan(keys), is_heavier, keys < threshold)
+        goes_left = jnp.where(is_categorical[:, None], by_key, goes_left)
         choice = choice._replace(threshold=jnp.where(is_categorical, jnp.nan, choice.threshold))
-    return choice, jnp.where(jnp.isnan(edges), choice.missing_left[:, None], edges < threshold)
+    return choice, jnp.where(jnp.isnan(edges), choice.missing_left[:, None], goes_left)

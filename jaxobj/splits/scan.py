@@ -99,7 +99,7 @@ class Search:
         return None if self.monotone is None else self.monotone[feature] * (threshold > -jnp.inf)
 
     def gains(self, candidates: Candidates) -> tuple[Array, Array]:
-        """Each candidate's gain, and whether missing values go left for it. Ties go right."""
+        """Each candidate's gain, and whether missing values go left for it."""
         (below, above, missing), threshold = candidates
         parent = leaf_weight(
             self.channels.unpack(above[:, 0, 0] + missing[:, 0, 0]), self.rules, self.bounds
@@ -113,7 +113,13 @@ class Search:
         exists = ~jnp.isnan(threshold)
         if self.is_usable is not None:
             exists &= self.is_usable[:, None]
-        return jnp.where(exists, jnp.where(if_left > gain, if_left, gain), -jnp.inf), if_left > gain
+        best = jnp.where(exists, jnp.where(if_left > gain, if_left, gain), -jnp.inf)
+        return best, self._missing_left(candidates.sides, if_left > gain)
+
+    def _missing_left(self, sides: Sides, gains_more: Array) -> Array:
+        """Where a node has no missing values, they follow the heavier child. Ties go right."""
+        below, above = (cover(self.channels.unpack(side), self.rules) for side in sides[:2])
+        return jnp.where(self.has_rows(sides.missing), gains_more, below > above)
 
     def best(self, candidates: Candidates, kernel: Kernel) -> Pick:
         """The first candidate with the highest gain."""
@@ -133,7 +139,7 @@ class Search:
         parent = leaf_weight(whole, self.rules, self.bounds)
         sign = self._required_order(pick.feature, pick.threshold[None])
         gains = self._evaluate(lefts, rights, parent, sign)[0]
-        missing_left = (gains[1] > gains[0]) & self.has_rows(missing[:, 0])
+        missing_left = self._missing_left(Sides(below, above, missing), gains[1] > gains[0])[0]
         gain = jnp.where(
             pick.gain > -jnp.inf, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf
         )
