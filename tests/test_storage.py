@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import zipfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
+from jaxobj.data.features import match_features, with_new_categories
 
 FIXTURES = Path(__file__).parent / "fixtures"
 SAVED = FIXTURES / "format-1.npz"
@@ -20,6 +22,13 @@ TABLE = pd.DataFrame({
     "time": 1_700_000_000 + np.arange(60),
 })  # fmt: skip
 LABELS = np.arange(60) % 3 * 4 + np.arange(60) % 7 + 5.0 * (np.arange(60) > 30)
+# `format-1-kinds` and `format-2` were fitted to this, with "place" and "day" as categories.
+KINDS = pd.DataFrame({
+    "place": [48.856610, 48.856611, 0.1] * 20,
+    "day": pd.to_datetime(["2024-01-02", "2024-03-04"] * 30),
+    "seen": pd.date_range("2024-01-01", periods=60, tz="UTC"),
+    "wait": pd.to_timedelta(np.arange(60) % 7, unit="h"),
+})  # fmt: skip
 
 
 def train(objective):
@@ -40,6 +49,47 @@ def test_a_format_1_model_opens_whole():
     assert_allclose(model.history.validation, expected["validation"], rtol=1e-6)
     assert (model.feature_names, model.step, model.best_round) == (tuple(TABLE), "search", 4)
     assert_allclose(model.objective.params["tau"], [0.25, 0.75])
+
+
+def predictions(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())["predictions"]
+
+
+def test_a_format_1_model_reads_columns_as_it_was_trained_to(tmp_path):
+    model = jaxobj.load(FIXTURES / "format-1-kinds.npz")
+    model.save(tmp_path / "model")
+    schema = jaxobj.load(tmp_path / "model").trees.schema
+    assert schema == model.trees.schema == with_new_categories(KINDS, schema)
+    assert schema.kinds is None
+    assert_array_equal(match_features(KINDS[:3], schema)[:, 0], [1, 1, 0])
+    for table in (KINDS, KINDS.assign(seen=KINDS.seen.dt.as_unit("us").astype("int64"))):
+        assert_allclose(model.predict(table), predictions("format-1-kinds"), rtol=1e-6)
+
+
+def test_a_format_1_model_takes_its_training_rows_binned():
+    model = jaxobj.load(SAVED)
+    assert_allclose(model.predict(jaxobj.bin_features(TABLE)), predictions("format-1"), rtol=1e-6)
+
+
+def test_a_format_2_model_opens_whole():
+    model = jaxobj.load(FIXTURES / "format-2.npz")
+    assert_allclose(model.predict(KINDS), predictions("format-2"), rtol=1e-6)
+    assert model.trees.schema.kinds == ("number", "datetime", "zoned", "duration")
+    assert_array_equal(match_features(KINDS[:3], model.trees.schema)[:, 0], [1, 2, 0])
+    with pytest.raises(TypeError, match="'wait' held durations"):
+        model.predict(KINDS.assign(wait=1))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o444], ids=oct)
+def test_saving_over_a_file_keeps_its_mode(tmp_path, monkeypatch, mode):
+    model, path, modes = jaxobj.load(SAVED), tmp_path / "model", []
+    model.save(path)
+    (tmp_path / "plain").touch()
+    assert path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+    path.chmod(mode)
+    monkeypatch.setattr(os, "fsync", lambda draft: modes.append(os.fstat(draft).st_mode & 0o777))
+    model.save(path)
+    assert (modes, path.stat().st_mode & 0o777) == ([0o600], mode)
 
 
 def test_a_round_trip_keeps_every_array(tmp_path):
@@ -74,6 +124,9 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
+SCHEMA = json.loads(np.load(SAVED)["header"].tobytes())["schema"]
+
+
 def edited(path, header=(), **arrays):
     contents = dict(np.load(SAVED))
     fields = json.loads(contents["header"].tobytes()) | dict(header)
@@ -88,7 +141,10 @@ def edited(path, header=(), **arrays):
 @pytest.mark.parametrize(
     ("edits", "message"),
     [
-        (dict(header={"version": 2}), "has format 2.*Upgrade"),
+        (dict(header={"version": 3}), "has format 3.*Upgrade"),
+        (dict(header={"version": 0}), "format does not exist"),
+        (dict(header={"version": 2, "schema": SCHEMA | {"kinds": ["number"]}}), "disagree"),
+        (dict(header={"version": 2, "schema": SCHEMA | {"kinds": ["?"] * 3}}), "kind is unknown"),
         (dict(header={"format": "other"}), "not a jaxobj model"),
         (dict(header={"depth": 10**9}), "depth"),
         (dict(header={"depth": 1}), "deeper"),

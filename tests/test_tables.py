@@ -1,6 +1,8 @@
 import datetime
 import decimal
+import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -10,6 +12,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
+from jaxobj.data.features import learn_features, match_features, with_new_categories
 
 rng = np.random.default_rng(0)
 COLUMNS = {
@@ -78,11 +81,11 @@ def test_columns_match_by_name_and_categories_by_value(model):
 def test_a_warm_start_learns_new_categories(model):
     moved = CLEAN.assign(town=CLEAN.town.replace({"Cork": "Oslo"}))
     labels = y + 7 * (moved.town == "Oslo")
-    assert_allclose(
-        jaxobj.fit("squared_error", moved, labels, init=model, learning_rate=0.5).predict(moved),
-        labels,
-        atol=0.1,
-    )
+    options, mask = dict(init=model, learning_rate=0.5), CLEAN.columns == "town"
+    warm = jaxobj.fit("squared_error", moved, labels, categorical=mask, **options)
+    assert_allclose(warm.predict(moved), labels, atol=0.1)
+    with pytest.raises(ValueError, match="names 'count', which `init` treats as numbers"):
+        jaxobj.fit("squared_error", moved, labels, categorical=~mask, **options)
 
 
 def test_options_follow_names_that_are_integers_or_an_index():
@@ -132,19 +135,203 @@ def test_tables_that_cannot_be_matched_are_named(model, table, message):
         model.predict(table)
 
 
+LIBRARIES = [pd.DataFrame, pl.DataFrame, pa.table]
+HUNDRED = [str(number) for number in range(100)]
+DAYS = [datetime.datetime(2024, 1, 2), None, datetime.datetime(2024, 3, 4)]
+SPANS = [datetime.timedelta(days=1), None, datetime.timedelta(seconds=1.5)]
+UTC_DAYS = [day and day.replace(tzinfo=datetime.UTC) for day in DAYS]
+KINDS = {"number": [1.0, None, 2.0], "datetime": DAYS, "zoned": UTC_DAYS, "duration": SPANS}
+
+
+def column(values, dtype=None):
+    return pd.DataFrame({"x": pd.Series(values, dtype=dtype)})
+
+
+def learn(table, categorical=None):
+    values, schema = learn_features(table, categorical, 256)
+    return values[:, 0], schema
+
+
+def match(table, schema):
+    return match_features(table, schema)[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("values", "what"),
+    [
+        (["1,5", "2,5", "3"], "numbers"),
+        (["1", "?", "n/a"], "numbers"),
+        (["$1,200", "$3"], "numbers"),
+        (["1 200,5", "1e-3", "(5%)", "-inf"], "numbers"),
+        ([1, 2, "n/a"], "numbers"),
+        (["0.39", "1.46", "T"], "numbers"),
+        ([*HUNDRED, "refused", "<5"], "numbers"),
+        (["20240131", "20240201"], "numbers"),
+        (["13:30", "9:05"], "times"),
+        (["1/2/2024", "3/4/2024 10:00"], "dates"),
+        (["2024-01-02", "2024-02-31"], "dates.*'2024-02-31'"),
+        (["2024-01-02", "2024-01-03", "soon"], "dates.*'soon'"),
+    ],
+)
+def test_quantities_kept_as_text_are_not_silently_made_categorical(values, what):
+    with pytest.raises(ValueError, match=f"'x' is text that looks like {what}"):
+        learn(column(values))
+    assert learn(column(values), "x")[1].categorical == (True,)
+
+
 @pytest.mark.parametrize(
     "values",
     [
-        ["1,5", "2,5", "3"],
-        ["1", "2", "?"],
-        ["$1,200", "$3"],
-        ["2024-01-02", "2024-01-03"],
-        [1, 2, "n/a"],
+        ["50-59", "60-69", "80+"],
+        ["0", "1", "2", "3+"],
+        ["1-9km/h", "10-24", "25-39", "55+"],
+        ["1", "2", "3", "K"],
+        ["24-", "25+"],
+        ["2009-10", "2010-11", "2011-12", "2012-13"],
+        ["6:10", "6:11", "1:5"],
+        ["1/25", "1/625"],
+        ["1.2.3", "10.0.0.1"],
+        ["02134", "90210"],
+        [*HUNDRED, "7a", "7b"],
+        ["?", "-"],
     ],
 )
-def test_text_that_looks_like_quantities_is_not_silently_made_categorical(values):
-    with pytest.raises(ValueError, match="'x' is text that looks like numbers or dates"):
-        jaxobj.bin_features(pd.DataFrame({"x": values}))
-    assert jaxobj.bin_features(
-        pd.DataFrame({"x": values}), categorical=["x"]
-    ).schema.categorical == (True,)
+def test_labels_with_digits_are_categories(values):
+    assert learn(column(values))[1].levels == (tuple(sorted(values)),)
+
+
+@pytest.mark.parametrize("table", LIBRARIES)
+@pytest.mark.parametrize(
+    ("text", "times"),
+    [
+        (["2024-01-02", None, "2024-03-04"], DAYS),
+        (["2024-01-02T00:00", "", " 2024-03-04 00:00:00.000000000"], DAYS),
+        (["2024-01-02T00:00:00Z", "?", "2024-03-04 02:00:00+02:00"], UTC_DAYS),
+        (["2024-01", "9999-12-31"], [datetime.date(2024, 1, 1), datetime.date(9999, 12, 31)]),
+    ],
+)
+def test_iso_text_is_read_as_dates(table, text, times):
+    expected, schema = learn(pl.DataFrame({"x": times}))
+    values, learned = learn(table({"x": text}))
+    assert learned == schema
+    assert_array_equal(values, expected)
+    assert_array_equal(match(table({"x": text}), schema), expected)
+
+
+def test_dates_that_cannot_be_read_are_named():
+    with pytest.raises(TypeError, match=r"'x' mixes dates without a time zone .* with a time zone"):
+        learn(column(["2024-01-02", "2024-01-02T00:00Z"]))
+    for categorical in (None, "x"):
+        with pytest.raises(TypeError, match=r"'x' held dates .* now holds '1/2/2024'"):
+            match(column(["2024-01-02", "1/2/2024"]), learn(column(DAYS), categorical)[1])
+    with pytest.raises(TypeError, match=r"'x' held numbers .* now holds '2024-01-02'"):
+        match(column(["2024-01-02"]), learn(column([1, 2]))[1])
+
+
+@pytest.mark.parametrize("categorical", [None, "x"])
+@pytest.mark.parametrize("table", [*LIBRARIES, lambda data: pd.DataFrame(data, dtype=object)])
+@pytest.mark.parametrize("trained", KINDS)
+def test_a_column_must_keep_its_kind(trained, table, categorical):
+    values, schema = learn(column(KINDS[trained]), categorical)
+    assert schema.kinds == (trained,)
+    assert learn(table({"x": KINDS[trained]}), categorical)[1].kinds == (trained,)
+    assert_array_equal(match(table({"x": KINDS[trained]}), schema), values)
+    for other in KINDS.keys() - {trained}:
+        with pytest.raises(TypeError, match="Column 'x' held"):
+            match(table({"x": KINDS[other]}), schema)
+        assert np.isnan(match(table({"x": KINDS[other]})[1:2], schema)).all()
+
+
+def test_an_array_must_keep_its_kind():
+    arrays = [np.array([[1], [2]], dtype) for dtype in (float, "M8[D]", "m8[s]")]
+    for trained, other in itertools.permutations(arrays, 2):
+        values, schema = learn(trained)
+        assert_array_equal(match(column(trained[:, 0]), schema), values)
+        assert_array_equal(match(trained, learn(column(trained[:, 0]))[1]), values)
+        with pytest.raises(TypeError, match="Column 'x0' held"):
+            match(other, schema)
+    with pytest.raises(TypeError, match=r"'x' held dates with a time zone"):
+        match(arrays[1], learn(column(UTC_DAYS))[1])
+
+
+@pytest.mark.parametrize("categorical", [None, "x"])
+def test_an_empty_column_takes_its_kind_in_a_warm_start(categorical):
+    schema = learn(column([np.nan]), categorical)[1]
+    match(column(SPANS), schema)
+    assert with_new_categories(column(DAYS), schema).kinds == ("datetime",)
+
+
+def test_categories_that_are_times_match_in_any_form():
+    dates, in_tokyo = (
+        [day and day.date() for day in DAYS],
+        column(UTC_DAYS).x.dt.tz_convert("Japan"),
+    )
+    fine = pl.DataFrame({"x": np.array([1001, "NaT", 2001], "M8[ns]")})
+    for forms in (
+        [column(DAYS), column(dates), column(["2024-01-02", None, "2024-03-04T00:00"]),
+         column(DAYS, "category"), pl.DataFrame({"x": dates}), pa.table({"x": DAYS})],
+        [column(UTC_DAYS), column(in_tokyo), pl.from_pandas(column(in_tokyo)),
+         column(["2024-01-02T00:00Z", None, "2024-03-03T23:00-01:00"])],
+        [fine, fine.to_arrow(), fine.to_pandas()],
+    ):  # fmt: skip
+        for trained, other in itertools.product(forms, repeat=2):
+            schema = learn(trained, "x")[1]
+            assert_array_equal(match(other, schema), [0, np.nan, 1])
+            assert with_new_categories(other, schema) == schema
+    schema = learn(column(["2024-01-02", "never"]), "x")[1]
+    assert_array_equal(match(column([DAYS[0], "never", "new"]), schema), [0, 1, np.nan])
+    with pytest.raises(TypeError, match="'x' held categories such as 'a'"):
+        match(column(DAYS), learn(column(["a"]))[1])
+
+
+@pytest.mark.parametrize("table", [*LIBRARIES, lambda data: pd.DataFrame(data, dtype="category")])
+def test_categories_that_are_floats_match_by_value(table):
+    places = np.array([0.1, 48.856610, 48.856611, 2.0**24 + 1])
+    codes, schema = learn(table({"x": places}), "x")
+    assert_array_equal(codes, [0, 1, 2, 3])
+    assert np.isnan(match(table({"x": [48.8566105, 0.1 + 1e-12, 2.0**24]}), schema)).all()
+    rounded = places.astype(np.float32)
+    assert_array_equal(match(table({"x": rounded[[0, 3]]}), schema), [0, 3])
+    assert_array_equal(match(table({"x": rounded[:1].astype(float)}), schema), [0])
+    assert with_new_categories(table({"x": rounded[[0, 3]]}), schema) == schema
+    with pytest.raises(ValueError, match=r"'x' is float32, which cannot tell .* 48\.856611 apart"):
+        match(table({"x": rounded}), schema)
+    schema = learn(table({"x": rounded}), "x")[1]
+    assert_array_equal(match(table({"x": places}), schema), [0, 1, 1, 2])
+
+
+@pytest.mark.parametrize("categorical", [None, "x"])
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (["b", None, "a"], pa.string_view()),
+        (["2024-01-02", None, "2024-03-04"], pa.string_view()),
+        (["b", None, "a"], pa.dictionary(pa.int32(), pa.string_view())),
+        ([day and day.date() for day in DAYS], pa.date64()),
+        ([decimal.Decimal("1.5"), None, decimal.Decimal(2)], pa.decimal256(5, 1)),
+        ([1.5, None, 2.0], pa.float16()),
+        ([2**100, None, -1], pl.Int128),
+        ([3, 2, 1], pl.Int128),
+    ],
+    ids=str,
+)
+def test_rarer_types_read_as_the_common_ones_do(values, dtype, categorical):
+    if dtype == pl.Int128:
+        tables = [pl.DataFrame({"x": values}, {"x": dtype})]
+    else:
+        array = pa.array(values)
+        array = (array.dictionary_encode() if pa.types.is_dictionary(dtype) else array).cast(dtype)
+        tables = [pa.table({"x": array}), column(pd.arrays.ArrowExtensionArray(array))]
+    expected, schema = learn(column(values, object), categorical)
+    for table in tables:
+        assert_array_equal(learn(table, categorical)[0], expected)
+        assert_array_equal(match(table, schema), expected)
+
+
+@pytest.mark.parametrize("form", [list, np.array, jnp.array, pd.Series, pl.Series, pa.array])
+def test_categorical_may_be_a_mask(form):
+    for X in (np.eye(3), pd.DataFrame(np.eye(3), columns=list("abc"))):
+        assert learn(X, form([False, False, True]))[1].categorical == (False, False, True)
+        with pytest.raises(ValueError, match="mask of 2, but `X` has 3 columns"):
+            learn(X, form([True, False]))
+    assert learn(X, pd.Series(dict(c=True, a=False, b=False)))[1].categorical[2]

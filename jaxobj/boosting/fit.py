@@ -27,7 +27,7 @@ from jaxobj.boosting.validation import HeldOut, read_validation
 from jaxobj.data.binning import BinnedData, bin_values
 from jaxobj.data.features import match_features, with_new_categories
 from jaxobj.data.rows import require_spread
-from jaxobj.data.schema import Schema, column_position
+from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.base import Coupled
@@ -219,9 +219,12 @@ def _read_features(
     if isinstance(X, BinnedData):
         return as_binned(X, max_bins, categorical), read_rows_to_predict(X, init.trees).values()
     schema = with_new_categories(X, init.trees.schema)
-    for key in () if categorical is None else np.atleast_1d(np.array(categorical, object)):
-        if not schema.categorical[column_position(key, schema.names, len(schema), "categorical")]:
-            raise ValueError(f"`categorical` names {key!r}, which `init` treats as numbers.")
+    for feature in sorted(declared_categorical(categorical, schema.names, len(schema))):
+        if not schema.categorical[feature]:
+            raise ValueError(
+                f"`categorical` names {schema.label(feature)!r}, which `init` treats as numbers. "
+                "Leave it out, or fit without `init`."
+            )
     values = match_features(X, schema)
     data = bin_values(values, schema, 256 if max_bins is None else max_bins, weight)
     return data, with_rows_on(data.shards, schema.to_working(values))

@@ -1,13 +1,15 @@
 """A model as one file: NumPy's `.npz`, uncompressed, with a JSON header and no pickle."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_args
 
 import jax
 import numpy as np
@@ -17,13 +19,14 @@ from jaxobj import losses
 from jaxobj._core.arrays import float_type
 from jaxobj._core.status import fine
 from jaxobj.boosting.ensemble import Ensemble, History
+from jaxobj.data.kinds import Kind
 from jaxobj.data.schema import Schema
 from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS
 from jaxobj.trees.grow import MAX_DEPTH
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def _describe(objective: Objective | None) -> dict[str, object] | None:
@@ -38,6 +41,15 @@ def _describe(objective: Objective | None) -> dict[str, object] | None:
         options["outputs"] = objective.outputs  # type: ignore[assignment]
     params = {name: np.asarray(value).tolist() for name, value in objective.params.items()}
     return {"name": objective.name, "params": params, "options": options}
+
+
+def _copy_permissions(target: Path, draft: Path) -> None:
+    # There may be no target, and not every user or file system can set these.
+    with contextlib.suppress(OSError):
+        if hasattr(os, "chown"):
+            os.chown(draft, -1, target.stat().st_gid)
+    with contextlib.suppress(OSError):
+        shutil.copymode(target, draft)
 
 
 def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
@@ -63,10 +75,12 @@ def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
     target.parent.resolve(strict=True)  # so that an error names the folder, and not the draft
     draft = target.with_name(f".{uuid.uuid4().hex}.draft")
     try:
+        draft.touch(0o600 if target.exists() else 0o666)  # private until it has the target's mode
         with open(draft, "wb") as file:
             np.savez(file, **{name: value for name, value in arrays.items() if value is not None})
             file.flush()
             os.fsync(file.fileno())
+        _copy_permissions(target, draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
@@ -101,11 +115,12 @@ def _read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
 def _read_schema(fields: dict[str, Any]) -> Schema:
     names = None if fields["names"] is None else tuple(map(str, fields["names"]))
     levels = tuple(None if own is None else tuple(own) for own in fields["levels"])
-    schema = Schema(
-        names, tuple(map(bool, fields["categorical"])), levels, tuple(fields["origins"])
-    )
+    kinds = None if fields["kinds"] is None else tuple(fields["kinds"])
+    flags = tuple(map(bool, fields["categorical"]))
+    schema = Schema(names, flags, levels, tuple(fields["origins"]), kinds)
     hash(schema)
-    sizes = {len(schema), len(levels), len(schema.origins), len(levels if names is None else names)}
+    _require(set(kinds or ()) <= set(get_args(Kind)), "a column's kind is unknown")
+    sizes = {len(own) for own in (names, flags, levels, schema.origins, kinds) if own is not None}
     _require(
         len(sizes) == 1 and np.isfinite(np.asarray(schema.origins, float)), "the columns disagree"
     )
@@ -153,14 +168,22 @@ class _Unusable(Exception):
     """The file is sound, but not for this program."""
 
 
+def _read_header(array: np.ndarray) -> dict[str, Any]:
+    """The header, brought up to the current format."""
+    header = json.loads(array.tobytes())
+    _require(header["format"] == "jaxobj", "its header is foreign")
+    version = header["version"]
+    _require(type(version) is int and version >= 1, "its format does not exist")
+    if version > FORMAT_VERSION:
+        raise _Unusable(f"has format {version}, newer than {FORMAT_VERSION}. Upgrade jaxobj.")
+    if version == 1:
+        header["schema"]["kinds"] = None
+    return header
+
+
 def _read_model(file: BinaryIO) -> Ensemble:
     arrays: dict[str, Any] = _read_arrays(file)
-    header = json.loads(arrays.pop("header").tobytes())
-    _require(header["format"] == "jaxobj", "its header is foreign")
-    if header["version"] != FORMAT_VERSION:
-        raise _Unusable(
-            f"has format {header['version']}, newer than {FORMAT_VERSION}. Upgrade jaxobj."
-        )
+    header = _read_header(arrays.pop("header"))
     arrays = {name: _in_working_precision(array) for name, array in arrays.items()}
 
     def part(prefix: str) -> dict[str, Any]:

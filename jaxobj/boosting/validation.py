@@ -72,7 +72,7 @@ def _values(X: Numbers | BinnedData, data: BinnedData) -> tuple[Array, RowShards
     if not isinstance(X, BinnedData):
         values = match_features(X, data.schema)
         return data.schema.to_working(values), row_shards(values)
-    if X.schema != data.schema or not data.has_bins_of(X):
+    if not X.schema.agrees_with(data.schema) or not data.has_bins_of(X):
         raise ValueError(
             "`validation` is binned differently from `X`. Pass raw rows, or `X.transform(rows)`."
         )

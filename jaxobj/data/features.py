@@ -7,8 +7,10 @@ import jax
 import numpy as np
 
 from jaxobj._core.arrays import count_rows, float_type, numbers
+from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import Columns, EitherArray, Numbers
-from jaxobj.data.schema import Schema, column_position
+from jaxobj.data.kinds import Kind, differ, in_words, mismatch
+from jaxobj.data.schema import Schema, declared_categorical
 
 if TYPE_CHECKING:
     from jaxobj.data.tables import Table
@@ -27,6 +29,12 @@ def _table(X: object) -> "Table | None":
     from jaxobj.data.tables import as_table
 
     return as_table(X)
+
+
+def _array_kind(X: object) -> Kind:
+    if isinstance(X, np.ndarray) and X.dtype.kind in "mM":
+        return "duration" if X.dtype.kind == "m" else "datetime"
+    return "number"
 
 
 def _matrix(X: object) -> EitherArray:
@@ -76,9 +84,6 @@ def learn_features(
     X: Numbers, categorical: Columns | None, max_bins: int | None
 ) -> tuple[EitherArray, Schema]:
     """Training values, not yet passed through `schema.to_working`, and their schema."""
-    if isinstance(categorical, str | int | np.integer):
-        categorical = [categorical]
-    categorical = () if categorical is None else tuple(categorical)
     values: EitherArray
     if (table := _table(X)) is not None:
         from jaxobj.data.tables import learn_table
@@ -87,9 +92,9 @@ def learn_features(
     else:
         values = _matrix(X)
         count = values.shape[1]
-        declared = {column_position(key, None, count, "categorical") for key in categorical}
+        declared = declared_categorical(categorical, None, count)
         flags = tuple(feature in declared for feature in range(count))
-        schema = Schema(None, flags, (None,) * count, (0,) * count)
+        schema = Schema(None, flags, (None,) * count, (0,) * count, (_array_kind(X),) * count)
     rows = count_rows(values, "X")
     return values, _with_origins(values, schema, max(4096, 16 * (max_bins or rows)))
 
@@ -98,9 +103,21 @@ def with_new_categories(X: Numbers, schema: Schema) -> Schema:
     """`schema`, with codes for the categories that only `X` has."""
     if (table := _table(X)) is None:
         return schema
-    from jaxobj.data.tables import extend_levels
+    from jaxobj.data.tables import extend_schema
 
-    return dataclasses.replace(schema, levels=extend_levels(table, schema))
+    return extend_schema(table, schema)
+
+
+def _require_kind(values: EitherArray, found: Kind, schema: Schema) -> None:
+    if schema.kinds is None or schema.kinds.count(found) == len(schema):
+        return
+    for feature, trained in enumerate(schema.kinds):
+        if differ(trained, found) and (is_traced(values) or not np.isnan(values[:, feature]).all()):
+            error = mismatch(schema.label(feature), trained, in_words(found))
+            raise TypeError(
+                f"{error} An array has one type, so mixed columns need a table; under a trace, "
+                "pass `binned.transform(rows)`."
+            )
 
 
 def match_features(X: Numbers, schema: Schema) -> EitherArray:
@@ -117,4 +134,5 @@ def match_features(X: Numbers, schema: Schema) -> EitherArray:
             "Training used a table with categories, which are matched by value. Pass a table "
             "here too (or, under a trace, `binned.transform(table)`)."
         )
+    _require_kind(values, _array_kind(X), schema)
     return values

@@ -1,14 +1,15 @@
 """What is remembered about the columns, so that new rows are read the same way."""
 
 import dataclasses
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import floats
 from jaxobj._core.pytree import is_traced
-from jaxobj._core.types import Category, EitherArray, Selection
+from jaxobj._core.types import Category, Columns, EitherArray, Selection
+from jaxobj.data.kinds import Kind
 
 MAX_BINS = 2**16
 MAX_CATEGORIES = MAX_BINS - 1
@@ -22,6 +23,7 @@ class Schema:
     categorical: tuple[bool, ...]
     levels: tuple[tuple[Category, ...] | None, ...]  # a table's categories; position is the code
     origins: tuple[float, ...]  # subtracted before rounding to the working precision
+    kinds: tuple[Kind, ...] | None = None  # None if they were not recorded
 
     def __len__(self) -> int:
         return len(self.categorical)
@@ -31,6 +33,15 @@ class Schema:
 
     def label(self, feature: int) -> str:
         return f"x{feature}" if self.names is None else self.names[feature]
+
+    def kind(self, feature: int) -> Kind:
+        return "unknown" if self.kinds is None else self.kinds[feature]
+
+    def agrees_with(self, other: "Schema") -> bool:
+        """Whether the two are equal, so far as their kinds are known."""
+        if self.kinds is None or other.kinds is None:
+            return dataclasses.replace(self, kinds=other.kinds) == other
+        return self == other
 
     @overload
     def from_origins(self, values: np.ndarray, features: int | slice = ...) -> np.ndarray: ...
@@ -72,3 +83,25 @@ def column_position(key: object, names: tuple[str, ...] | None, columns: int, op
     if isinstance(key, bool) or not isinstance(key, int | np.integer) or not 0 <= key < columns:
         raise ValueError(f"`{option}` takes names, or positions below {columns}; got {key!r}.")
     return int(key)
+
+
+def declared_categorical(
+    categorical: Columns | None, names: tuple[str, ...] | None, columns: int
+) -> set[int]:
+    """The positions that `categorical` gives by name, by position, or as a boolean mask."""
+    if categorical is None:
+        return set()
+    given: Any = categorical
+    keys = np.atleast_1d(given).tolist() if hasattr(given, "__array__") else given
+    keys = [keys] if isinstance(keys, str | int) else list(keys)
+    if not keys or not all(isinstance(key, bool | np.bool_) for key in keys):
+        return {column_position(key, names, columns, "categorical") for key in keys}
+    if len(keys) != columns:
+        raise ValueError(
+            f"`categorical` is a mask of {len(keys)}, but `X` has {columns} columns. Give one "
+            "boolean for each column, or list the categorical ones by name or position."
+        )
+    labels = [str(label) for label in given.keys()] if hasattr(given, "keys") else []  # noqa: SIM118
+    if names and set(labels) == set(names):  # a pandas series, such as `X.dtypes == object`
+        return {names.index(label) for label, flag in zip(labels, keys, strict=True) if flag}
+    return set(np.flatnonzero(keys).tolist())

@@ -80,7 +80,7 @@ def _apply(
 
 def _require_same_bins(data: BinnedData, trees: Trees) -> None:
     """Bins say which side of a threshold a value is on only if the threshold is one of theirs."""
-    fits = data.schema == trees.schema
+    fits = data.schema.agrees_with(trees.schema)
     if fits and not is_traced(data.thresholds, trees):
         edges, trees = jax.device_get((data.thresholds, trees))
         is_numeric = ~np.isnan(trees.threshold)
