@@ -69,6 +69,16 @@ def test_estimators_train_score_clone_and_pickle(host, has_columns):
     np.testing.assert_allclose(score, held_out_loss, rtol=1e-4)
 
 
+@pytest.mark.parametrize("host", PARAMS)
+def test_fractions_in_validation_labels_survive_integer_training_labels(host):
+    y, other = np.round(Y).astype(int), Y + 0.5
+    adapter = ADAPTERS[host](squared, y, sample_weight=WEIGHT, safe=False)
+    held_out = X.copy(), adapter.label(other)
+    model, score = fit_estimator(host, adapter, adapter.label(y), WEIGHT, held_out)
+    expected = np.average(squared(model.predict(X), other), weights=WEIGHT)
+    np.testing.assert_allclose(score, expected, rtol=1e-4)
+
+
 def cross_validate(host, adapter, label, group=None, weight=None, folds=FOLDS):
     """The held-out loss after each round."""
     params = adapter.params | PARAMS[host]

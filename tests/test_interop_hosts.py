@@ -188,7 +188,7 @@ def test_categories_are_learnt_when_the_host_holds_tickets(host, rng):
     level = rng.integers(30, size=ROWS)
     table = pd.DataFrame({"shop": pd.Categorical([f"shop {i}" for i in level])})
     y = {"amount": level % 2 + rng.normal(size=ROWS) / 10, "exposure": np.ones(ROWS)}
-    params = {"catboost": {"cat_features": ["shop"]}, "lightgbm": {"min_data_per_group": 1}}
+    params = {"lightgbm": {"min_data_per_group": 1}}
     model = train(host, weighted_by_a_column, y, table, params=params.get(host, {}))
     np.testing.assert_allclose(margin(model, table), level % 2, atol=0.25)
 
@@ -210,11 +210,51 @@ def test_adapters_pickle_with_their_labels(host):
     np.testing.assert_allclose([g[:900], h[:900]], [2 * WEIGHT[:900], WEIGHT[:900]], rtol=1e-4)
 
 
+def test_every_name_for_the_objective_is_refused(host):
+    names = {
+        "xgboost": ["objective"],
+        "lightgbm": lightgbm.basic._ConfigAliases.get("objective"),
+        "catboost": ["objective", "loss_function"],
+    }
+    for name in names[host]:
+        with pytest.raises(ValueError, match=f"'{name}'.*first argument is the objective"):
+            train(host, squared, Y, params={name: "MAE"})
+
+
+def test_the_rounds_may_be_given_by_another_name(host):
+    model = train(host, squared, Y, rounds=1, params={"n_estimators": ROUNDS})
+    np.testing.assert_array_equal(margin(model), margin(train(host, squared, Y)))
+
+
+def test_boolean_weights_are_numbers(host):
+    actual, expected = (
+        margin(train(host, squared, Y, sample_weight=weight))
+        for weight in (WEIGHT > 1, np.float32(WEIGHT > 1))
+    )
+    np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"iterations": 100},
+        {"n_estimators": 60, "grow_policy": "Depthwise"},
+        {"num_trees": 10, "grow_policy": "Lossguide"},
+    ],
+)
+def test_catboosts_defaults_give_the_built_in_model(params, capfd):
+    params = params | {"thread_count": 1, "silent": True, "allow_writing_files": False}
+    params |= {"bootstrap_type": "No", "random_strength": 0, "depth": 3}
+    ours = interop.train_catboost(squared, X[:300], Y[:300], params=params)
+    theirs = catboost.CatBoostRegressor(**params).fit(X[:300], Y[:300])
+    assert ours.learning_rate_ == pytest.approx(theirs.learning_rate_, rel=1e-4)
+    np.testing.assert_allclose(margin(ours), margin(theirs), atol=1e-3)
+    assert not capfd.readouterr().out
+
+
 def test_bad_input_is_named(host):
     with pytest.raises(ValueError, match="row 7"):
         train(host, squared, np.where(np.arange(ROWS) == 7, np.nan, Y))
-    with pytest.raises(ValueError, match="first argument is the objective"):
-        train(host, squared, Y, params={"loss_function" if host == "catboost" else "objective": ""})
     with pytest.raises(TypeError, match="training labels"):
         ADAPTERS[host](squared)
     with pytest.raises(ValueError, match="adapter was made for"):

@@ -1,7 +1,6 @@
 """What the adapters share: labels in and out of a host, the intercept, and the derivatives."""
 
-from collections.abc import Mapping
-from typing import NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import jax
 import numpy as np
@@ -15,9 +14,6 @@ from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.queries import Ranking
 
 _EXACT_INTEGERS = 2**24  # in a host's float32 labels
-
-
-T = TypeVar("T")
 
 
 @runtime_checkable
@@ -120,7 +116,7 @@ class Adapter:
         """`y`, from the labels that the host holds."""
         label = np.asarray(label, np.float32).reshape(rows, -1)
         if self._dtype is not None:
-            return (label if self._structure else label[:, 0]).astype(self._dtype, copy=False)
+            return _as_given(label if self._structure else label[:, 0], self._dtype)
         if (y := self._tickets.redeem(label[:, 0])) is not None:
             return y
         if isinstance(self._objective, Ranking) and group_sizes is not None and len(group_sizes):
@@ -161,15 +157,8 @@ def _structure(y: PyTree) -> PyTree:
     return jax.tree.map(lambda column: column.shape[1:], y)
 
 
-def host_array(value: T) -> T | np.ndarray:
-    """Hosts read NumPy arrays and tables, but not JAX arrays or lists."""
-    return np.asarray(value) if isinstance(value, jax.Array | list | tuple) else value
-
-
-def merged(
-    own: dict[str, object], params: Mapping[str, object] | None, reserved: str
-) -> dict[str, object]:
-    """The adapter's settings and the user's, which may not replace the objective."""
-    if reserved in (params or {}):
-        raise ValueError(f"Remove {reserved!r} from `params`: the first argument is the objective.")
-    return {**own, **(params or {})}
+def _as_given(label: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A host's float32 labels in the training labels' type, unless that would change them."""
+    with np.errstate(invalid="ignore"):
+        cast = label.astype(dtype, copy=False)
+    return cast if dtype.kind == "f" or np.array_equal(cast, label) else label

@@ -7,6 +7,7 @@ chosen at the intercept: a unit for each chunk would weigh the chunks differentl
 
 import functools
 import json
+import math
 import pathlib
 import tempfile
 import threading
@@ -14,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -21,14 +23,21 @@ from jaxobj._core.arrays import float_type
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers, PyTree
 from jaxobj.data.rows import Rows
+from jaxobj.data.tables import as_table
 from jaxobj.interop import derivatives
-from jaxobj.interop.adapter import Adapter, Batch, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch
+from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.base import Coupled
 
 if TYPE_CHECKING:
     from catboost import CatBoost, CatBoostRegressor
 
+_OBJECTIVE_NAMES = {"loss_function", "objective"}
+_ALIASES = {
+    "iterations": {"n_estimators", "num_boost_round", "num_trees"},
+    "verbose": {"silent", "logging_level"},
+}
 _CHUNK = 1024  # chunks are padded to a multiple of this, so that they share a compiled program
 _SECANT_STEPS = 3  # one falls short of a leaf's minimum, and a second can undo the first
 # CatBoost calls from several threads, which would otherwise swap the GIL many times in each call.
@@ -73,16 +82,22 @@ class CatBoostAdapter(Adapter):
             else 1,
         }
 
-    def init_model(self) -> "CatBoost":
+    def init_model(self, grow_policy: str = "SymmetricTree") -> "CatBoost":
         """For `init_model=`: one constant tree, which holds the intercept.
 
-        A `baseline` would do for training, but CatBoost leaves that out of its predictions.
+        A `baseline` would do for training, but CatBoost leaves that out of its predictions. It
+        cannot join trees of two shapes, so pass the `grow_policy` that it will train with.
         """
-        tree = {"leaf_values": [0.0] * self.intercept.size, "leaf_weights": [1], "splits": []}
+        zeros = [0.0] * self.intercept.size
+        trees: dict[str, object]
+        if grow_policy == "SymmetricTree":
+            trees = {"oblivious_trees": [{"leaf_values": zeros, "leaf_weights": [1], "splits": []}]}
+        else:
+            trees = {"trees": [{"value": zeros if len(zeros) > 1 else 0.0, "weight": 1}]}
         document = {
             "model_info": {},
             "features_info": {},
-            "oblivious_trees": [tree],
+            **trees,
             "scale_and_bias": [1, self.intercept.ravel().tolist()],
         }
         with tempfile.TemporaryDirectory() as folder:  # CatBoost reads JSON only from a file
@@ -199,12 +214,28 @@ def train_catboost(
     """
     catboost = require("catboost")
     adapter = CatBoostAdapter(objective, y, sample_weight=sample_weight)
-    own = {**adapter.params, "iterations": rounds, "allow_writing_files": False}
-    model = catboost.CatBoostRegressor(**merged(own, params, "loss_function"))
-    return model.fit(
-        host_array(X),
-        adapter.label(y),
-        sample_weight=host_array(sample_weight),
-        init_model=adapter.init_model(),
-        verbose=False,
-    )
+    own = {**adapter.params, "iterations": rounds, "verbose": False, "allow_writing_files": False}
+    if columns := _category_columns(X):
+        own["cat_features"] = columns
+    settings = merged(own, params, _OBJECTIVE_NAMES, _ALIASES)
+    label, weight = adapter.label(y), host_weights(sample_weight)
+    if not settings.keys() & {"learning_rate", "eta"}:
+        rounds = next((settings[k] for k in settings.keys() & _ALIASES["iterations"]), rounds)
+        rows = len(label) if weight is None else int(np.count_nonzero(weight))
+        settings["learning_rate"] = _learning_rate(rows, settings.get("iterations", rounds))
+    start = adapter.init_model(settings.get("grow_policy", "SymmetricTree"))
+    model = catboost.CatBoostRegressor(**settings)
+    return model.fit(host_array(X), label, sample_weight=weight, init_model=start)
+
+
+def _category_columns(X: Numbers) -> list[int]:
+    """CatBoost refuses a column of the `category` type unless `cat_features` lists it too."""
+    if (table := as_table(X)) is None:
+        return []
+    types = enumerate(table.schema.dtypes())
+    return [index for index, dtype in types if dtype in (nw.Categorical, nw.Enum)]
+
+
+def _learning_rate(rows: int, rounds: int) -> float:
+    """The rate that CatBoost picks for squared error. For a custom loss it always takes 0.03."""
+    return min(0.5, math.exp(-4.287) * rows**0.158 * (1000 / max(rounds, 1)) ** 0.813)

@@ -7,12 +7,19 @@ import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.interop.adapter import Adapter, Batch, HostData, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch, HostData
+from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike
 
 if TYPE_CHECKING:
     from lightgbm import Booster
 
+_OBJECTIVE_NAMES = {"objective", "objective_type", "app", "application", "loss"}
+_ALIASES = {
+    "metric": {"metrics", "metric_types"},
+    "num_class": {"num_classes"},
+    "verbosity": {"verbose"},
+}
 _HEADER = """tree
 version=v4
 num_class={outputs}
@@ -109,6 +116,6 @@ def train_lightgbm(
     """
     lightgbm = require("lightgbm")
     adapter = LightGBMAdapter(objective, y, sample_weight=sample_weight)
-    settings = merged({**adapter.params, "verbosity": -1}, params, "objective")
-    data = lightgbm.Dataset(host_array(X), adapter.label(y), weight=host_array(sample_weight))
+    settings = merged({**adapter.params, "verbosity": -1}, params, _OBJECTIVE_NAMES, _ALIASES)
+    data = lightgbm.Dataset(host_array(X), adapter.label(y), weight=host_weights(sample_weight))
     return lightgbm.train(settings, data, rounds, init_model=adapter.init_model())

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.interop.adapter import Adapter, Batch, HostData, host_array, merged
+from jaxobj.interop.adapter import Adapter, Batch, HostData
+from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike
 
 if TYPE_CHECKING:
@@ -70,8 +71,10 @@ def train_xgboost(
     """An `xgboost.Booster` trained on `objective`, with XGBoost's `params`. It predicts margins."""
     xgboost = require("xgboost")
     adapter = XGBoostAdapter(objective, y, sample_weight=sample_weight)
-    settings = merged(adapter.params, params, "objective")
+    settings = merged(adapter.params, params, {"objective"}, {})
+    for name in ("n_estimators", "num_boost_round"):  # `xgboost.train` would not read them
+        rounds = settings.pop(name, rounds)
     data = xgboost.DMatrix(
-        host_array(X), adapter.label(y), weight=host_array(sample_weight), enable_categorical=True
+        host_array(X), adapter.label(y), weight=host_weights(sample_weight), enable_categorical=True
     )
     return xgboost.train(settings, data, rounds, obj=adapter.objective)
