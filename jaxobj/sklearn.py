@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self, cast
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxobj._core.arrays import require_rows
@@ -24,6 +25,7 @@ from jaxobj.objectives.objective import Objective
 
 require("sklearn")
 
+from scipy.special import expit  # noqa: E402
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
 from sklearn.utils import Tags, check_array, check_random_state, column_or_1d  # noqa: E402
 from sklearn.utils.multiclass import check_classification_targets  # noqa: E402
@@ -64,6 +66,9 @@ class _Boosted(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
     @property
     def feature_importances_(self) -> np.ndarray:
         """Each feature's share of the gain of all splits."""
@@ -75,7 +80,9 @@ class _Boosted(BaseEstimator):
             return validate_data(self, X, reset=reset, skip_check_array=True)
         return validate_data(self, X, reset=reset, ensure_all_finite=False)
 
-    def _require_labels(self, y: Labels | None) -> None:
+    def _start_fit(self, y: Labels | None) -> None:
+        # If this fit fails, the last model must not answer with the new columns and classes.
+        self.__dict__.pop("model_", None)
         if y is None:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
@@ -113,7 +120,7 @@ class _Boosted(BaseEstimator):
         return dataclasses.replace(model, trees=dataclasses.replace(model.trees, schema=schema))
 
     def _predict(self, X: Numbers, offset: Numbers | None) -> PyTree:
-        check_is_fitted(self, "model_")
+        check_is_fitted(self)
         prediction = self.model_.predict(self._features(X, reset=False), offset=offset)
         return jax.tree.map(lambda x: np.asarray(x, np.float64), prediction)
 
@@ -154,7 +161,7 @@ class BoostedRegressor(RegressorMixin, _Boosted):
         offset: Numbers | None = None,
         validation: HeldOut | None = None,
     ) -> Self:
-        self._require_labels(y)
+        self._start_fit(y)
         objective = as_objective("squared_error" if self.objective is None else self.objective)
         X, y = self._features(X, reset=True), _targets(y)
         if isinstance(validation, tuple | list) and len(validation) > 1:
@@ -179,9 +186,12 @@ def _targets(y: Any) -> Labels:
 class BoostedClassifier(ClassifierMixin, _Boosted):
     """Gradient boosting on any loss for classes; by default, logistic loss or softmax.
 
-    The loss sees a class's position in `classes_`, and one margin for two classes or else one for
+    The loss sees a class's position in `order_`, and one margin for two classes or else one for
     each. Its link must give probabilities; without a link, the margins are taken to be logits.
     The options are those of `jaxobj.fit`, with `random_state` for `key`.
+
+    `classes_` is sorted, as scikit-learn's scores assume. So is `order_`, except that it follows an
+    ordered categorical of three or more classes when the loss is not softmax.
     """
 
     def fit(
@@ -193,11 +203,13 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
         offset: Numbers | None = None,
         validation: HeldOut | None = None,
     ) -> Self:
-        self._require_labels(y)
+        self._start_fit(y)
         X = self._features(X, reset=True)
-        self.classes_, codes = np.unique(_class_labels(y), return_inverse=True)
+        self.classes_ = np.unique(_class_labels(y))
         if len(self.classes_) < 2:
             raise ValueError(f"`y` has only one class, {self.classes_[0]}. It needs at least two.")
+        self.order_ = self._order(y)
+        codes = self._codes(y)
         if isinstance(validation, tuple | list) and len(validation) > 1:
             validation = cast(HeldOut, (validation[0], self._codes(validation[1]), *validation[2:]))
         self.model_ = self._fit(self._loss(codes), X, codes, sample_weight, offset, validation)
@@ -205,19 +217,33 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
 
     def predict_proba(self, X: Numbers, *, offset: Numbers | None = None) -> np.ndarray:
         """A column for each of `classes_`."""
+        check_is_fitted(self)
+        objective = self.model_.objective
+        if objective and objective.link is logistic.link and not self.model_.intercept.shape:
+            # Each tail comes from the margin, since 1 − p would round to 0.
+            margin = self.model_.margin(self._features(X, reset=False), offset=offset)
+            return expit(np.outer(np.asarray(margin, np.float64), [-1, 1]))
         p = self._predict(X, offset)
-        return np.stack([1 - p, p], axis=1) if p.ndim == 1 else p / p.sum(1, keepdims=True)
+        p = np.stack([1 - p, p], axis=1) if p.ndim == 1 else p / p.sum(1, keepdims=True)
+        return p[:, np.argsort(self.order_)]
 
     def predict(self, X: Numbers, *, offset: Numbers | None = None) -> np.ndarray:
         """The most probable class."""
         best = self.predict_proba(X, offset=offset).argmax(1)
         return self.classes_[best]
 
+    def _order(self, y: Labels) -> np.ndarray:
+        loss = softmax if self.objective is None else as_objective(self.objective)
+        declared = _declared_order(y)
+        if declared is None or len(self.classes_) == 2 or loss.function is softmax.function:
+            return self.classes_
+        return np.array(sorted(self.classes_.tolist(), key=declared.index), self.classes_.dtype)
+
     def _codes(self, y: Labels) -> np.ndarray:
         y = _class_labels(y)
         if unknown := set(y.tolist()) - set(self.classes_.tolist()):
             raise ValueError(f"`validation` has classes that `y` lacks: {sorted(unknown)}.")
-        return np.searchsorted(self.classes_, y)
+        return np.argsort(self.order_)[np.searchsorted(self.classes_, y)]
 
     def _loss(self, codes: np.ndarray) -> Objective:
         classes = len(self.classes_)
@@ -235,6 +261,18 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
                 "for each. Use 'softmax', or set the loss's `outputs` and `link`."
             )
         return objective
+
+
+def _declared_order(y: Any) -> list[object] | None:
+    """The categories of an ordered categorical, lowest first."""
+    if (table := as_table(y, "y")) is not None:
+        y = table[:, 0].to_native()
+    if getattr(getattr(y, "dtype", None), "ordered", False):  # pandas, in a series or not
+        return y.dtype.categories.tolist()
+    column = nw.from_native(y, series_only=True, pass_through=True)
+    if isinstance(column, nw.Series) and nw.is_ordered_categorical(column):
+        return column.cat.get_categories().to_list()
+    return None
 
 
 def _class_labels(y: Any) -> np.ndarray:

@@ -4,8 +4,11 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from sklearn.datasets import load_diabetes, load_iris
+from sklearn.exceptions import NotFittedError
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -88,6 +91,38 @@ def test_a_table_with_text_early_stopping_and_sampling(rng):
     np.testing.assert_array_equal(first.predict(table), y)
     np.testing.assert_array_equal(first.predict_proba(table), same.predict_proba(table))
     assert not np.array_equal(first.predict_proba(table), other.predict_proba(table))
+
+
+def test_an_ordinal_loss_sees_the_declared_order():
+    sizes = ["small", "medium", "large"]
+    labels = np.array(sizes)[KINDS]
+    expected = BoostedClassifier("ordinal", **SMALL).fit(FLOWERS, KINDS).predict_proba(FLOWERS)
+    ordered = pd.Categorical(labels, ["tiny", *sizes], ordered=True)
+    enum = pl.Series(labels, dtype=pl.Enum(sizes))
+    for y in (ordered, pd.Series(ordered), enum):
+        estimator = BoostedClassifier("ordinal", **SMALL).fit(FLOWERS, y)
+        assert list(estimator.order_) == sizes
+        np.testing.assert_allclose(estimator.predict_proba(FLOWERS), expected[:, ::-1], rtol=1e-6)
+        assert estimator.score(FLOWERS, labels) > 0.95
+        assert get_scorer("neg_log_loss")(estimator, FLOWERS, labels) > -0.2
+
+
+def test_both_tails_of_a_probability_are_accurate():
+    estimator = BoostedClassifier(**SMALL).fit(FLOWERS, KINDS == 1)
+    rows, margins = FLOWERS[:3], np.array([20.0, -20.0, 60.0])
+    p = estimator.predict_proba(rows, offset=margins - estimator.model_.margin(rows))
+    np.testing.assert_allclose(p[[0, 1, 2], [0, 1, 0]], np.exp(-abs(margins)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [BoostedRegressor, BoostedClassifier])
+def test_a_failed_fit_leaves_no_model(kind):
+    for estimator in (kind(**SMALL), kind(**SMALL).fit(FLOWERS, KINDS)):
+        with pytest.raises(ValueError, match="rows"):
+            estimator.fit(FLOWERS, KINDS[1:] + 1)
+        with pytest.raises(NotFittedError):
+            _ = estimator.feature_importances_
+        with pytest.raises(NotFittedError):
+            estimator.predict(FLOWERS)
 
 
 def test_bad_classes_are_named():
