@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import catboost
+import jax
 import jax.numpy as jnp
 import lightgbm
 import numpy as np
@@ -250,6 +251,15 @@ def test_catboosts_defaults_give_the_built_in_model(params, capfd):
     assert ours.learning_rate_ == pytest.approx(theirs.learning_rate_, rel=1e-4)
     np.testing.assert_allclose(margin(ours), margin(theirs), atol=1e-3)
     assert not capfd.readouterr().out
+
+
+def test_catboosts_rate_for_two_classes_is_the_built_in_one():
+    params = {"thread_count": 1, "depth": 1, "verbose": False, "allow_writing_files": False}
+    ours = interop.train_catboost(
+        jaxobj.objective(logistic, link=jax.nn.sigmoid), X, CLASSES, rounds=40, params=params
+    )
+    theirs = catboost.CatBoostClassifier(iterations=40, **params).fit(X, CLASSES)
+    assert ours.learning_rate_ == pytest.approx(theirs.learning_rate_, rel=1e-4)
 
 
 def test_bad_input_is_named(host):

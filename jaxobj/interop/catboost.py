@@ -220,9 +220,9 @@ def train_catboost(
     settings = merged(own, params, _OBJECTIVE_NAMES, _ALIASES)
     label, weight = adapter.label(y), host_weights(sample_weight)
     if not settings.keys() & {"learning_rate", "eta"}:
-        rounds = next((settings[k] for k in settings.keys() & _ALIASES["iterations"]), rounds)
+        names = settings.keys() & {"iterations", *_ALIASES["iterations"]}
         rows = len(label) if weight is None else int(np.count_nonzero(weight))
-        settings["learning_rate"] = _learning_rate(rows, settings.get("iterations", rounds))
+        settings["learning_rate"] = _learning_rate(objective, rows, settings[names.pop()])
     start = adapter.init_model(settings.get("grow_policy", "SymmetricTree"))
     model = catboost.CatBoostRegressor(**settings)
     return model.fit(host_array(X), label, sample_weight=weight, init_model=start)
@@ -236,6 +236,8 @@ def _category_columns(X: Numbers) -> list[int]:
     return [index for index, dtype in types if dtype in (nw.Categorical, nw.Enum)]
 
 
-def _learning_rate(rows: int, rounds: int) -> float:
-    """The rate that CatBoost picks for squared error. For a custom loss it always takes 0.03."""
-    return min(0.5, math.exp(-4.287) * rows**0.158 * (1000 / max(rounds, 1)) ** 0.813)
+def _learning_rate(objective: LossLike, rows: int, rounds: int) -> float:
+    """The rate that CatBoost picks for `Logloss` or `RMSE`. For a custom loss it takes 0.03."""
+    is_binary = as_objective(objective).link is jax.nn.sigmoid
+    level, for_rows, for_rounds = (-7.525, 0.427, 0.917) if is_binary else (-4.287, 0.158, 0.813)
+    return min(0.5, math.exp(level) * rows**for_rows * (1000 / max(rounds, 1)) ** for_rounds)
