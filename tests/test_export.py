@@ -2,13 +2,18 @@ import dataclasses
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import treelite
 import xgboost
 
 import jaxobj
+from jaxobj import losses
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # how XGBoost passes on its log
 
 ROWS = 400
 OPTIONS = {"rounds": 8, "max_depth": 5, "learning_rate": 0.5}
@@ -91,6 +96,103 @@ def test_categories_are_matched_by_value(model, table):
     assert_same(model.to_xgboost().inplace_predict(reordered), model.margin(X))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint16"])
+def test_integer_categories_may_have_any_width(model, table, dtype):
+    X, booster = table[0], model.to_xgboost()
+    narrow = X.assign(store=X.store.astype(dtype).astype("category"))
+    assert_same(booster.inplace_predict(narrow), model.margin(X))
+    assert_same(booster.predict(matrix(narrow)), model.margin(X))
+
+
+def test_unused_and_unseen_categories_are_read_as_the_model_reads_them(either, table, rng):
+    X, booster = table[0], either.to_xgboost()
+    city = X.city.cat.add_categories(["Atlantis", "Utopia"])
+    X = X.assign(city=city.mask(X.age > 1, "Utopia"), store=X.store.cat.add_categories([99]))
+    offset = rng.normal(size=either.margin(X).shape)
+    expected = either.margin(X, offset=offset)
+    assert_same(booster.predict(matrix(X, base_margin=offset), output_margin=True), expected)
+    assert_same(booster.inplace_predict(X, predict_type="margin", base_margin=offset), expected)
+
+
+def test_a_polars_table_with_text_and_integers(model, table):
+    X = pl.from_pandas(table[0].astype({"city": "string", "store": int}))
+    assert_same(model.to_xgboost().inplace_predict(X), model.margin(table[0]))
+
+
+def test_plain_integers_are_values_even_in_a_saved_file(model, table):
+    cities = tuple(range(10, 46, 3))
+    renamed = with_schema(model, levels=(None, cities, *model.trees.schema.levels[2:]))
+    X = table[0].assign(city=10 + 3 * codes(table[0])[:, 1], store=table[0].store.astype(int))
+    booster = renamed.to_xgboost()
+    for reader in (booster, xgboost.Booster(model_file=booster.save_raw())):
+        assert_same(reader.predict(matrix(X)), model.margin(table[0]))
+        assert_same(reader.inplace_predict(X.to_numpy()), model.margin(table[0]))
+    with pytest.raises(TypeError, match="rounded it to bins"):
+        booster.predict(xgboost.QuantileDMatrix(X))
+
+
+def test_integers_that_cannot_be_codes_need_their_type(model, table):
+    stores = (-5, 0, 1, 7, 10**12)
+    renamed = with_schema(model, levels=(*model.trees.schema.levels[:2], stores, None))
+    X = table[0].assign(store=table[0].store.cat.rename_categories(stores))
+    booster, plain = renamed.to_xgboost(), X.astype({"store": int})
+    assert_same(booster.predict(matrix(X)), model.margin(table[0]))
+    assert_same(booster.inplace_predict(plain), model.margin(table[0]))
+    for data, name in ((plain, "store"), (plain.assign(city=0), "city")):
+        with pytest.raises(TypeError, match=f"'{name}'.*`category` type"):
+            booster.predict(matrix(data))
+
+
+@pytest.mark.parametrize(
+    ("loss", "params"),
+    [
+        (losses.poisson, {"objective": "count:poisson"}),
+        (losses.gamma, {"objective": "reg:gamma"}),
+        (
+            losses.tweedie.with_params(power=1.2),
+            {"objective": "reg:tweedie", "tweedie_variance_power": 1.2},
+        ),
+        (
+            losses.aft.with_params(scale=2.0, noise="logistic"),
+            {
+                "objective": "survival:aft",
+                "aft_loss_distribution": "logistic",
+                "aft_loss_distribution_scale": 2,
+            },
+        ),
+        (losses.cox, {"objective": "survival:cox"}),
+        (losses.absolute, {"objective": "reg:absoluteerror"}),
+        (
+            losses.quantile.with_params(tau=0.9),
+            {"objective": "reg:quantileerror", "quantile_alpha": 0.9},
+        ),
+        (
+            losses.pseudo_huber.with_params(delta=3.0),
+            {"objective": "reg:pseudohubererror", "huber_slope": 3},
+        ),
+        (losses.pairwise_logistic, {"objective": "rank:pairwise"}),
+        (losses.lambdarank, {"objective": "rank:ndcg"}),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_training_goes_on_with_the_same_loss(model, table, rng, loss, params):
+    X, y = table[0], rng.poisson(2, ROWS) + (loss.name in ("gamma", "aft"))
+    linked = dataclasses.replace(
+        model, objective=loss, has_link=loss.link is not None, intercept=np.float32(0.5)
+    )
+    booster, margin = linked.to_xgboost(), np.asarray(linked.margin(X))
+    assert_same(booster.inplace_predict(X), np.exp(margin) if loss.link is jnp.exp else margin)
+    treelite.frontend.from_xgboost(linked.to_xgboost(category_codes=True))
+
+    labels = {"label": y, "label_lower_bound": y, "label_upper_bound": y}
+    options = {"max_depth": 1, "nthread": 1}
+    recoded = matrix(X, feature_types=booster.get_categories(), **labels)
+    longer = xgboost.train(options, recoded, 1, xgb_model=booster)
+    data = matrix(X, feature_types=booster.get_categories(), base_margin=margin, **labels)
+    expected = xgboost.train(options | params, data, 1).predict(data, output_margin=True)
+    np.testing.assert_allclose(longer.predict(matrix(X), output_margin=True), expected, atol=1e-4)
+
+
 def test_an_unseen_code_follows_the_missing_values(model, table):
     booster, values = model.to_xgboost(category_codes=True), codes(table[0])
     unseen = np.where(np.isnan(values) & [False, True, False, False], 12 + values[:, [2]], values)
@@ -125,7 +227,9 @@ def test_treelite_gives_the_same_margins(either, table):
 @pytest.mark.parametrize("suffix", ["json", "ubj"])
 def test_the_booster_saves_and_pickles(model, table, tmp_path, suffix):
     X, path = table[0], tmp_path / f"model.{suffix}"
-    pickle.loads(pickle.dumps(model.to_xgboost())).save_model(path)
+    pickled = pickle.dumps(model.to_xgboost())
+    assert b"jaxobj" not in pickled
+    pickle.loads(pickled).save_model(path)
     assert_same(xgboost.Booster(model_file=path).inplace_predict(X), model.margin(X))
 
 
@@ -169,7 +273,8 @@ def test_categories_beyond_ascii_are_matched_or_refused(model, table):
             renamed.to_xgboost()
     else:
         X = table[0].assign(city=table[0].city.cat.rename_categories(cities))
-        assert_same(renamed.to_xgboost().inplace_predict(X), model.margin(table[0]))
+        saved = xgboost.Booster(model_file=renamed.to_xgboost().save_raw())
+        assert_same(saved.inplace_predict(X), model.margin(table[0]))
 
 
 def test_what_cannot_be_exact_is_refused(model):

@@ -4,23 +4,20 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxobj._core.extras import require
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray
 from jaxobj.boosting.ensemble import Ensemble
-from jaxobj.data.schema import Schema
-from jaxobj.interop import ubjson
-from jaxobj.losses import logistic, poisson, softmax
+from jaxobj.interop import categories, ubjson
+from jaxobj.interop.counterparts import xgboost_objective
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
 if TYPE_CHECKING:
     from xgboost import Booster
 
 _NO_PARENT = 2**31 - 1
-_INT64_CATEGORIES = 15  # XGBoost's tag for the type
 _LEAST_COVER = 1e-6
 
 
@@ -38,10 +35,12 @@ def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
     trees, intercept = jax.device_get((model.trees, model.intercept))
     _require_float32(trees)
     schema, outputs = trees.schema, intercept.size
-    forest = _forest(trees, intercept)
-    if any(schema.levels) and not category_codes:
-        forest["cats"] = _category_names(schema, xgboost.__version__)
-    objective, base_score = _objective(model)
+    by_value = any(schema.levels) and not category_codes
+    codes = {f: categories.codes(x) for f, x in enumerate(schema.levels) if x and by_value}
+    forest = _forest(trees, intercept, codes)
+    if by_value:
+        forest["cats"] = categories.names(schema, xgboost.__version__)
+    objective, base_score = xgboost_objective(model)
     is_multiclass = objective["name"] == "multi:softprob"
     learner = {
         "attributes": {},
@@ -56,8 +55,14 @@ def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
         },
         "gradient_booster": {"name": "gbtree", "model": forest},
     }
-    document = ubjson.dumps({"learner": learner, "version": [3, 2, 0]})
-    return xgboost.Booster(model_file=bytearray(document))
+    document = bytearray(ubjson.dumps({"learner": learner, "version": [3, 2, 0]}))
+    if not by_value:
+        return xgboost.Booster(model_file=document)
+    from jaxobj.interop import booster  # it imports XGBoost
+
+    exported = booster.Booster(model_file=document)
+    exported.schema = schema
+    return exported
 
 
 def _require_float32(trees: Tree) -> None:
@@ -75,20 +80,7 @@ def _require_float32(trees: Tree) -> None:
             )
 
 
-def _objective(model: Ensemble) -> tuple[dict[str, object], float]:
-    """An objective with the model's link, if XGBoost has one, and its prediction at margin 0."""
-    link = model.objective and model.objective.link
-    if link in (jax.nn.sigmoid, logistic.link):
-        return {"name": "binary:logistic"}, 0.5
-    if link in (jnp.exp, poisson.link) and model.intercept.size == 1:
-        return {"name": "reg:gamma"}, 1.0
-    if link in (jax.nn.softmax, softmax.link) and model.intercept.size > 1:
-        classes = {"num_class": str(model.intercept.size)}
-        return {"name": "multi:softprob", "softmax_multiclass_param": classes}, 0.0
-    return {"name": "reg:squarederror"}, 0.0
-
-
-def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, object]:
+def _forest(trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray]) -> dict[str, object]:
     outputs = intercept.size
     if len(trees.left) == 0:  # one bare leaf, to hold the intercept
         arrays = {name: getattr(trees, name) for name in NODE_FIELDS}
@@ -102,7 +94,7 @@ def _forest(trees: Tree, intercept: np.ndarray) -> dict[str, object]:
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
         own: dict[str, Any] = {name: array[index, :size] for name, array in nodes.items()}
         values, bits = own.pop("value"), own.pop("goes_right")
-        own |= _category_sets(own["split_type"], bits)
+        own |= _category_sets(own["split_type"], own["split_indices"], bits, codes)
         own["tree_param"] = {
             "num_nodes": str(size),
             "num_feature": str(len(trees.schema)),
@@ -161,49 +153,23 @@ def _covers(trees: Tree) -> np.ndarray:
     return covers
 
 
-def _category_sets(split_type: np.ndarray, goes_right: np.ndarray) -> dict[str, np.ndarray]:
+def _category_sets(
+    split_type: np.ndarray,
+    features: np.ndarray,
+    goes_right: np.ndarray,
+    codes: dict[int, np.ndarray],
+) -> dict[str, np.ndarray]:
+    """`codes` has XGBoost's code for each of ours, for the features where they may differ."""
     nodes = np.flatnonzero(split_type)
     bits = np.unpackbits(goes_right[nodes], axis=1, bitorder="little")[:, 1:]
-    sizes = bits.sum(1, dtype=np.int64)
+    sets = []
+    for feature, row in zip(features[nodes].tolist(), bits, strict=True):
+        own = codes.get(feature, np.arange(len(row)))
+        sets.append(own[np.flatnonzero(row[: len(own)])])
+    sizes = np.array([len(members) for members in sets], np.int64)
     return {
         "categories_nodes": nodes.astype(np.int32),
         "categories_segments": np.cumsum(sizes) - sizes,
         "categories_sizes": sizes,
-        "categories": np.nonzero(bits)[1].astype(np.int32),
+        "categories": np.concatenate([nodes[:0], *sets]).astype(np.int32),
     }
-
-
-def _category_names(schema: Schema, version: str) -> dict[str, object]:
-    """What XGBoost needs to recode a table's categories."""
-    columns, orders = [], []
-    for feature, levels in enumerate(levels or () for levels in schema.levels):
-        keys = _comparable(levels, schema.label(feature), version)
-        orders.append(sorted(range(len(keys)), key=keys.__getitem__))
-        if keys and isinstance(keys[0], int):
-            columns.append({"type": _INT64_CATEGORIES, "values": np.array(keys, np.int64)})
-        else:
-            offsets = np.cumsum([0, *map(len, keys)] if keys else [], dtype=np.int32)
-            text = np.array([byte for key in keys for byte in key], np.int8)
-            columns.append({"offsets": offsets, "values": text})
-    return {
-        "enc": columns,
-        "feature_segments": np.cumsum([0, *map(len, orders)], dtype=np.int32),
-        "sorted_idx": np.array([code for order in orders for code in order], np.int32),
-    }
-
-
-def _comparable(levels: tuple[Any, ...], name: str, version: str) -> list[Any]:
-    """Categories as XGBoost holds and sorts them: integers, or signed bytes."""
-    kinds = set(map(type, levels))
-    if kinds == {int}:
-        return list(levels)
-    if kinds - {str}:
-        problem = "XGBoost's categories are all text or all integers"
-    elif version.startswith(("3.2.", "3.3.")) and not "".join(levels).isascii():
-        problem = "XGBoost before 3.4 misreads categories that are not ASCII"
-    else:
-        return [np.frombuffer(level.encode(), np.int8).tolist() for level in levels]
-    raise ValueError(
-        f"Column {name!r} cannot be matched by value: {problem}. Rename its categories, or pass "
-        "`category_codes=True` and give XGBoost their positions in `model.trees.schema.levels`."
-    )
