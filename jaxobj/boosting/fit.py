@@ -35,6 +35,7 @@ from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import Channels
+from jaxobj.steps.ranks import columns_to_rank
 from jaxobj.trees.grow import as_binned, read_depth
 from jaxobj.trees.growth import Sizes
 from jaxobj.trees.monotone import read_monotone
@@ -114,6 +115,7 @@ def _read(
         shape=shape,
         depth=read_depth(max_depth, data, channels),
         is_auto=step == "auto",
+        to_rank=columns_to_rank(data, rows) if step == "auto" else (),
     )
     _require_room(problem, channels, rounds)
     return _Request(problem, rounds, init, values, data.schema, progress)

@@ -1,6 +1,7 @@
 """Boosting as pure functions: where it starts, and one round."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -19,10 +20,12 @@ from jaxobj.objectives.checked import derivative_status
 from jaxobj.objectives.objective import Objective
 from jaxobj.splits.newton import Regularizers
 from jaxobj.steps.leaves import Position
+from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.survey import Survey
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.predict import walk
+from jaxobj.trees.ranked import Ranked
 from jaxobj.trees.tree import Tree
 
 
@@ -44,8 +47,10 @@ class Problem:
     shape: tuple[int, ...] = static()  # of one row's margin
     depth: int = static()
     is_auto: bool = static()
+    to_rank: tuple[int, ...] = static()  # columns that may have too many categories
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
+    ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
 
     def option_status(self) -> Status:
         is_full = self.objective.hessian == "full" and self.shape != ()
@@ -61,6 +66,8 @@ class Problem:
 @pytree
 class Progress:
     position: Position
+    # With ranks, `position` is out of fold, and this is what `predict` would give the same rows.
+    predicted_trees: Array | None
     validation_trees: Array | None  # as in a `Position`
     rounds: Array  # done so far
     best_round: Array
@@ -68,14 +75,24 @@ class Progress:
     is_stopped: Array
     status: Status
 
+    def margin(self, rows: Rows) -> Array:
+        intercept, trees, _ = self.position
+        return rows.margin(
+            intercept, trees if self.predicted_trees is None else self.predicted_trees
+        )
+
 
 def _earlier_trees(
-    init: Ensemble | None, intercept: Array, values: Array | None, rows: Rows
-) -> Array:
+    init: Ensemble | None, intercept: Array, values: Array | None, rows: Rows,
+    ranked: Ranked | None = None,
+) -> Array:  # fmt: skip
     if init is None:
         return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
     assert values is not None
-    return walk(values, len(rows), rows.shards, init.trees, len(init.trees.left))
+    trees = init.trees
+    if ranked is not None:
+        trees, values = ranked.as_in_training(trees, values)
+    return walk(values, len(rows), rows.shards, trees, len(trees.left))
 
 
 def _scale_status(rows: Rows) -> Status:
@@ -105,11 +122,22 @@ def _plan(problem: Problem, at_intercept: Survey) -> Plan | None:
     return Plan.of(at_intercept, problem.data.codes, problem.plan) if problem.is_auto else None
 
 
+def _ranked(problem: Problem, at_intercept: Survey, plan: Plan | None) -> Ranked | None:
+    if not problem.to_rank or plan is None:
+        return None
+    rows, g = at_intercept.rows, at_intercept.g
+    if plan.is_held is not None:  # those rows must judge trees that have not seen them
+        is_used = (~plan.is_held).astype(g.dtype)
+        rows, g = rows.only(is_used), g * is_used[:, None]
+    return with_ranks(problem.data, problem.to_rank, rows, g)
+
+
 class Settled(NamedTuple):
     """The fields of a `Problem` that change once its values are seen."""
 
     rows: Rows
     plan: Plan | None
+    ranked: Ranked | None
     validation: Validation | None
 
 
@@ -121,10 +149,11 @@ def begin(
     rows, row_status = _screened(problem, problem.rows)
     objective, validation = problem.objective, problem.validation
     intercept = objective.find_intercept(rows, problem.shape) if init is None else init.intercept
-    position = Position.at(
-        objective, rows, intercept, _earlier_trees(init, intercept, values, rows)
-    )
     at_intercept = _survey(objective, rows.at_constant(intercept), rows)
+    plan = _plan(problem, at_intercept)
+    ranked = _ranked(problem, at_intercept, plan)
+    earlier = functools.partial(_earlier_trees, init, intercept, values, rows)
+    position = Position.at(objective, rows, intercept, earlier(ranked))
     here = at_intercept if init is None else _survey(objective, position.margin(rows), rows)
     statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, here)]
     held_out, best_score = None, jnp.asarray(jnp.inf, position.trees.dtype)
@@ -136,8 +165,9 @@ def begin(
             best_score = validation.score(validation.rows.margin(intercept, held_out))
     done = jnp.int32(0 if init is None else len(init.trees.left))
     status = first_fault(*statuses, *([] if init is None else [init.status]))
-    progress = Progress(position, held_out, done, done, best_score, ~status.ok, status)
-    return Settled(rows, _plan(problem, at_intercept), validation), progress
+    predicted = None if ranked is None else earlier()
+    progress = Progress(position, predicted, held_out, done, done, best_score, ~status.ok, status)
+    return Settled(rows, plan, ranked, validation), progress
 
 
 @jax.jit
@@ -146,7 +176,7 @@ def revise(problem: Problem, progress: Progress, given: Rows) -> tuple[Settled, 
     (rows, status), (intercept, trees, _) = _screened(problem, given), progress.position
     status = first_fault(progress.status, status)
     plan = _plan(problem, _survey(problem.objective, rows.at_constant(intercept), rows))
-    return Settled(rows, plan, problem.validation), dataclasses.replace(
+    return Settled(rows, plan, problem.ranked, problem.validation), dataclasses.replace(
         progress,
         position=Position.at(problem.objective, rows, intercept, trees),
         is_stopped=progress.is_stopped | ~status.ok,
@@ -176,8 +206,8 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
     def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
         weight = problem.rows.only(drawn).weight
         counts = None if weight is None else weight > 0
-        return grow_on(
-            problem.data,
+        grow = problem.ranked.grow if problem.ranked else functools.partial(grow_on, problem.data)
+        return grow(
             g,
             h,
             rules,
@@ -230,14 +260,18 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     rate = jnp.where(was_stopped, 0, problem.rates.at(progress.rounds))
     tree, end, kind = _take_step(problem, progress, rate)
     tree = dataclasses.replace(tree, value=(rate * tree.value).reshape(-1, *problem.shape))
-    loss, rounds = problem.rows.mean_of_weighted(end.losses), progress.rounds + ~was_stopped
+    progress, rows, losses = dataclasses.replace(progress, position=end), problem.rows, end.losses
+    if problem.ranked is not None and progress.predicted_trees is not None:
+        added = walk(problem.ranked.values, len(rows), rows.shards, tree, 1)
+        progress = dataclasses.replace(progress, predicted_trees=added + progress.predicted_trees)
+        losses = problem.objective.row_losses(progress.margin(rows), rows)
+    loss, rounds = rows.mean_of_weighted(losses), progress.rounds + ~was_stopped
     is_finite = jnp.isfinite(
         jnp.stack([loss, tree.value.sum(), tree.cover[0], tree.gain.max()])
     ).all()
     status = first_fault(progress.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))
     progress = dataclasses.replace(
         progress,
-        position=end,
         rounds=rounds,
         is_stopped=was_stopped | ~status.ok,
         status=status,

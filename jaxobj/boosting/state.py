@@ -43,7 +43,7 @@ class State:
     @property
     def margin(self) -> Array:
         """The training rows', with the offset."""
-        return self.status.poison(self._run.progress.position.margin(self._run.problem.rows))
+        return self.status.poison(self._run.progress.margin(self._run.problem.rows))
 
     @property
     def rounds(self) -> Array:

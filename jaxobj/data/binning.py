@@ -27,6 +27,7 @@ from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_o
 
 T = TypeVar("T")
 
+_Bins = tuple[Array, Array | None]  # the thresholds, and the counts of categories
 _ROW_AXES = Codes._make([0, 1])
 _CELLS_AT_A_TIME = 2**21  # so that a large host array is never copied whole
 
@@ -36,11 +37,13 @@ class BinnedData:
     """Binned features. Make it once with `bin_features`, and pass it wherever `X` is expected.
 
     A value's code is the number of its feature's `thresholds` that are at or below it. The first
-    threshold is −inf, so code 0 means missing; unused thresholds are NaN.
+    threshold is −inf, so code 0 means missing; unused thresholds are NaN. A categorical feature
+    has none: its code is its value plus one, if that value is below its count of `categories`.
     """
 
     stored: Codes
     thresholds: Array
+    categories: Array | None  # [features]; None if all are numbers
     status: Status
     blocks: tuple[Block, ...] = static()
     has_missing: bool = static()
@@ -59,25 +62,33 @@ class BinnedData:
     def layout(self) -> Layout:
         return Layout(self.blocks)
 
+    @property
+    def bins(self) -> int:
+        """Of the feature that has most."""
+        return _most_bins(self.blocks)
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"BinnedData(shape={self.shape}, bins={self.thresholds.shape[-1]})"
+        return f"BinnedData(shape={self.shape}, bins={self.bins})"
 
     @any_mesh
     def transform(self, X: Numbers) -> "BinnedData":
         """Other rows in the same bins. A category that was not seen here counts as missing."""
         values = match_features(X, self.schema)
         count_rows(values, "X")
-        return _binned(values, self.thresholds, self.blocks, self.schema, self.status)
+        return _binned(
+            values, (self.thresholds, self.categories), self.blocks, self.schema, self.status
+        )
 
     def has_bins_of(self, other: "BinnedData") -> bool:
         """Whether the thresholds are the same, so far as that is known."""
-        pair = self.thresholds, other.thresholds
-        if pair[0] is pair[1] or is_traced(pair):
-            return pair[0].shape == pair[1].shape
-        return np.array_equal(jax.device_get(pair[0]), jax.device_get(pair[1]), equal_nan=True)
+        mine, theirs = (jax.tree.leaves((x.thresholds, x.categories)) for x in (self, other))
+        if mine[0] is theirs[0] or is_traced(mine, theirs):
+            return self.blocks == other.blocks
+        pairs = zip(*jax.device_get((mine, theirs)), strict=False)
+        return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)
 
     def anonymous(self) -> "BinnedData":
         """Without names and categories, so that other tables can share a compiled program."""
@@ -85,19 +96,54 @@ class BinnedData:
 
     def row_axes(self) -> "BinnedData":
         """Each array's row axis, for `on_kernel`."""
-        return dataclasses.replace(self, stored=_ROW_AXES, thresholds=None, status=None)  # type: ignore[arg-type]
+        whole: PyTree = dict(thresholds=None, categories=None, status=None)
+        return dataclasses.replace(self, stored=_ROW_AXES, **whole)
 
     @property
     def is_categorical(self) -> np.ndarray:
         return _is_categorical(self.blocks)
 
-    def lower_edges(self) -> Array:
+    def _lower_edge(self, features: Array, codes: Array) -> Array:
+        edges = jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
+        edge = edges.at[features, codes].get(mode="fill")
+        if self.categories is None:
+            return edge
+        is_known = (codes > 0) & (codes <= self.categories[features])
+        return jnp.where(is_known, codes.astype(edge.dtype) - 1, edge)
+
+    def lower_edges(self, features: Array) -> Array:
         """`[features, bins]`: the least value in each bin; NaN for the missing and unused ones."""
-        return jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
+        return self._lower_edge(features[:, None], jnp.arange(self.bins)[None])
 
     def values(self) -> Array:
         """For each cell, a value that falls in its bin."""
-        return self.lower_edges()[jnp.arange(self.shape[1])[None], self.codes]
+        return self._lower_edge(jnp.arange(self.shape[1])[None], self.codes.astype(jnp.int32))
+
+    def with_columns(self, codes: Array, bins: int) -> "BinnedData":
+        """With more numeric columns, whose values are their `[rows, columns]` codes."""
+        old, new = self.shape[1], codes.shape[1]
+        codes, width = codes.astype(self.codes.dtype), max(bins, self.thresholds.shape[1])
+        edges = np.tile(np.r_[-np.inf, 2:bins].astype(self.thresholds.dtype), (new, 1))
+        thresholds = [
+            jnp.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=jnp.nan)
+            for x in (self.thresholds, edges)
+        ]
+        added, (first, *rest) = tuple(range(old, old + new)), self.blocks
+        if first == Block(first.features, bins, False):  # one block is quicker to scan than two
+            blocks = (first._replace(features=first.features + added), *rest)
+        else:
+            blocks = (*self.blocks, Block(added, bins, False))
+        return dataclasses.replace(
+            self,
+            stored=Codes(jnp.hstack([self.codes, codes]), jnp.vstack([self.stored[1], codes.T])),
+            thresholds=jnp.vstack(thresholds),
+            categories=None if self.categories is None else jnp.pad(self.categories, (0, new)),
+            blocks=blocks,
+        )
+
+
+def _most_bins(blocks: tuple[Block, ...]) -> int:
+    return max(block.width for block in blocks)
 
 
 def _is_categorical(blocks: tuple[Block, ...]) -> np.ndarray:
@@ -107,30 +153,30 @@ def _is_categorical(blocks: tuple[Block, ...]) -> np.ndarray:
     return flags
 
 
-def _count_thresholds(kernel: Kernel, values: Array, thresholds: Array) -> Codes:
-    return kernel.encode(values, thresholds, _code_type(thresholds))
+def _count_thresholds(
+    kernel: Kernel, values: Array, thresholds: Array, *, dtype: np.dtype
+) -> Codes:
+    return kernel.encode(values, thresholds, dtype)
 
 
-def _code_type(thresholds: Array) -> type[np.unsignedinteger]:
-    return np.uint8 if thresholds.shape[1] <= 256 else np.uint16
+def _code_type(blocks: tuple[Block, ...]) -> np.dtype:
+    return np.dtype(np.uint8 if _most_bins(blocks) <= 256 else np.uint16)
 
 
 @functools.partial(jax.jit, static_argnames=("blocks", "shards"))
 def _encode(
-    values: Array, thresholds: Array, blocks: tuple[Block, ...], shards: RowShards | None = None
+    values: Array, bins: _Bins, blocks: tuple[Block, ...], shards: RowShards | None = None
 ) -> Codes:
-    values = lax.stop_gradient(values)
-    if (is_categorical := _is_categorical(blocks)).any():
-        is_known = (values == jnp.floor(values)) & (values <= jnp.nanmax(thresholds, axis=1)[None])
-        values = jnp.where(is_categorical[None] & ~is_known, jnp.nan, values)
-    return on_kernel(
-        _count_thresholds,
-        values,
-        thresholds,
-        shards=shards,
-        in_rows=(0, None),
-        out_rows=_ROW_AXES,
-    )
+    values, (thresholds, categories), dtype = lax.stop_gradient(values), bins, _code_type(blocks)
+    codes = on_kernel(
+        _count_thresholds, values, thresholds, dtype=dtype,
+        shards=shards, in_rows=(0, None), out_rows=_ROW_AXES,
+    )  # fmt: skip
+    if categories is None:
+        return codes
+    is_known = (values == jnp.floor(values)) & (values >= 0) & (values < categories[None])
+    own = jnp.where(is_known, values + 1, 0).astype(dtype)
+    return Codes(codes.by_row + own, codes.by_feature + own.T)
 
 
 def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
@@ -146,16 +192,14 @@ def _with_part(codes: Codes, part: Codes, start: int) -> Codes:
     return jax.tree.map(lambda old, new, axis: put(old, new, start, axis), codes, part, _ROW_AXES)
 
 
-def _codes(
-    values: EitherArray, thresholds: Array, blocks: tuple[Block, ...], schema: Schema
-) -> Codes:
+def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: Schema) -> Codes:
     rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
-    if isinstance(values, jax.Array) or rows <= chunk or is_traced(jax.device_put(thresholds)):
-        return _encode(schema.to_working(values), thresholds, blocks, row_shards(values))
+    if isinstance(values, jax.Array) or rows <= chunk or is_traced(jax.device_put(bins)):
+        return _encode(schema.to_working(values), bins, blocks, row_shards(values))
     # The last part overlaps the one before, to keep its shape.
     starts = [min(start, rows - chunk) for start in range(0, rows, chunk)]
-    parts = (_encode(schema.to_working(values[s : s + chunk]), thresholds, blocks) for s in starts)
-    shapes, dtype = (values.shape, values.shape[::-1]), _code_type(thresholds)
+    parts = (_encode(schema.to_working(values[s : s + chunk]), bins, blocks) for s in starts)
+    shapes, dtype = (values.shape, values.shape[::-1]), _code_type(blocks)
     if jax.default_backend() != "cpu":
         codes = Codes(*(jnp.empty(shape, dtype) for shape in shapes))
         for start, part in zip(starts, parts, strict=True):
@@ -174,15 +218,15 @@ def _any_missing(codes: Array) -> Array:
 
 def _binned(
     values: EitherArray,
-    thresholds: Array,
+    bins: _Bins,
     blocks: tuple[Block, ...],
     schema: Schema,
     status: Status,
 ) -> BinnedData:
     shards = row_shards(values)
-    codes = _codes(with_rows_on(shards, values), thresholds, blocks, schema)
+    codes = _codes(with_rows_on(shards, values), bins, blocks, schema)
     has_missing = is_traced(codes) or bool(jax.device_get(_any_missing(codes.by_row)))
-    return BinnedData(codes, thresholds, status, blocks, has_missing, shards, schema)
+    return BinnedData(codes, *bins, status, blocks, has_missing, shards, schema)
 
 
 def _blocks(needed: np.ndarray, schema: Schema, max_bins: int) -> tuple[Block, ...]:
@@ -294,9 +338,10 @@ def bin_values(
         counts = np.full(len(listed), max_bins - 1) if is_traced(counts) else jax.device_get(counts)
         needed[listed] = counts + 1
     blocks = _blocks(needed, schema, max_bins)
-    width = max(block.width for block in blocks)
-    padding = ((0, 0), (0, max(0, width - max_bins)))
-    thresholds = xp.pad(thresholds, padding, constant_values=np.nan)[:, :width]
-    codes = np.where(np.arange(width) < needed[:, None] - 1, np.arange(width), np.nan)
-    thresholds = xp.where(_is_categorical(blocks)[:, None], codes.astype(float_type()), thresholds)
-    return _binned(values, jax.device_put(thresholds), blocks, schema, status)
+    width, is_categorical = (
+        2 if blocks[0].is_categorical else blocks[0].width,
+        _is_categorical(blocks),
+    )
+    thresholds = xp.where(is_categorical[:, None], np.nan, thresholds[:, :width])
+    categories = None if counts is None else (is_categorical * (needed - 1)).astype(np.int32)
+    return _binned(values, jax.device_put((thresholds, categories)), blocks, schema, status)

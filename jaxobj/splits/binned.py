@@ -40,7 +40,7 @@ def all_gains(
     nodes: int,
 ) -> tuple[Array, ...]:
     histograms, parts = _histograms(kernel, data, stats, node, nodes), []
-    width = data.thresholds.shape[1] - 1
+    width = data.bins - 1
     for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search):
         gain, missing_left = jax.vmap(own.gains)(candidates)
         padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))

@@ -58,14 +58,18 @@ def block_candidates(
 ) -> Iterator[tuple[Block, Search, Candidates, Array | None]]:
     """For each block: its search, its candidates in each node, and any categories' sort keys."""
     for index, block in enumerate(data.blocks):
-        own = dataclasses.replace(
-            search, monotone=_pick(search.monotone, block), is_usable=_pick(search.is_usable, block)
-        )
+        names = "monotone", "is_usable", "luck"
+        picked: dict[str, Any] = {name: _pick(getattr(search, name), block) for name in names}
+        own = dataclasses.replace(search, **picked)
         if block.is_categorical:
             running = histograms.running(nodes, index)
             sums = jnp.diff(running, prepend=0, axis=-1).astype(search.dtype).swapaxes(1, 2)
             keys = jax.vmap(jax.vmap(functools.partial(_category_keys, own)))(sums)
-            yield block, own, sorted_candidates(kernel, keys, sums), keys
+            candidates = sorted_candidates(kernel, keys, sums)
+            if own.luck is not None:  # any split has two sides, so two categories are free
+                extra = jnp.maximum((~jnp.isnan(keys)).sum(2) - 2, 0).astype(keys.dtype)
+                candidates = candidates._replace(least_gain=(extra * own.luck[None])[..., None])
+            yield block, own, candidates, keys
         else:
             edges: Any = _pick(data.thresholds[:, : block.width], block)
             edges = jnp.broadcast_to(edges, (nodes, *edges.shape))
@@ -121,7 +125,7 @@ def describe_binned(
 ) -> tuple[Choice, Array]:
     """Each node's split, and which bins it sends left. A categorical one has a NaN threshold."""
     choice = jax.vmap(Search.describe, (search.node_axes(), 0))(search, picks)
-    edges, threshold = data.lower_edges()[choice.feature], choice.threshold[:, None]
+    edges, threshold = data.lower_edges(choice.feature), choice.threshold[:, None]
     goes_left = edges < threshold
     if keys.shape[1]:
         is_categorical = jnp.asarray(data.is_categorical)[choice.feature]

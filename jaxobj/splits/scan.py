@@ -29,6 +29,7 @@ from jaxobj.splits.stats import Channels
 class Candidates(NamedTuple):
     sides: Sides
     threshold: Array  # [features, candidates]; NaN where there is no candidate
+    least_gain: Array | None = None  # [features, 1]: what luck alone would gain
 
 
 class Pick(NamedTuple):
@@ -60,6 +61,7 @@ class Search:
     bounds: Bounds | None = None
     monotone: Array | None = None  # [features]: −1, 0 or 1
     is_usable: Array | None = None  # [features]
+    luck: Array | None = None  # [features]: the gain that each category adds by chance
 
     @property
     def dtype(self) -> np.dtype:
@@ -100,7 +102,7 @@ class Search:
 
     def gains(self, candidates: Candidates) -> tuple[Array, Array]:
         """Each candidate's gain, and whether missing values go left for it."""
-        (below, above, missing), threshold = candidates
+        (below, above, missing), threshold, least_gain = candidates
         parent = leaf_weight(
             self.channels.unpack(above[:, 0, 0] + missing[:, 0, 0]), self.rules, self.bounds
         )
@@ -113,8 +115,12 @@ class Search:
         exists = ~jnp.isnan(threshold)
         if self.is_usable is not None:
             exists &= self.is_usable[:, None]
-        best = jnp.where(exists, jnp.where(if_left > gain, if_left, gain), -jnp.inf)
-        return best, self._missing_left(candidates.sides, if_left > gain)
+        best = jnp.where(if_left > gain, if_left, gain)
+        if least_gain is not None:
+            best = jnp.where(best > least_gain, best - least_gain, -jnp.inf)
+        return jnp.where(exists, best, -jnp.inf), self._missing_left(
+            candidates.sides, if_left > gain
+        )
 
     def _missing_left(self, sides: Sides, gains_more: Array) -> Array:
         """Where a node has no missing values, they follow the heavier child. Ties go right."""

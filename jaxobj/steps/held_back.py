@@ -55,6 +55,10 @@ def _by_place(counts: Array) -> Array:
     return jnp.cumsum(counts).astype(jnp.uint32) * _GOLDEN
 
 
+def folds_by_place(rows: Rows, folds: int) -> Array:
+    return (_by_place(_counts(rows)) // np.uint32(2**32 // folds + 1)).astype(jnp.int32)
+
+
 def _by_label(rows: Rows) -> Array:
     return _mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
 

@@ -83,10 +83,13 @@ def _newton_weights(
 def grow_on(
     data: BinnedData, g: Array, h: Array, rules: Regularizers, depth: int, *,
     counts: Array | None = None, monotone: Array | None = None, is_usable: Array | None = None,
+    luck: Array | None = None,
 ) -> tuple[Tree, Array]:  # fmt: skip
     """A tree with `[nodes, outputs]` Newton weights, and each row's leaf. Nothing is checked."""
     sizes, channels, stats = Sizes.of(depth, len(data)), Channels.of(g, h), as_columns(g, h)
-    search = Search(rules, channels, data.has_missing, monotone=monotone, is_usable=is_usable)
+    search = Search(
+        rules, channels, data.has_missing, monotone=monotone, is_usable=is_usable, luck=luck
+    )
     tree, leaf = on_kernel(
         grow, *lax.stop_gradient((data, stats, counts, search)), sizes=sizes,
         shards=data.shards, in_rows=(data.row_axes(), 0, 0, None), out_rows=(None, 0),

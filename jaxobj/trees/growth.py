@@ -138,7 +138,7 @@ def _no_nodes(data: BinnedData, search: Search, first: int, stop: int) -> _Nodes
     return _Nodes(
         Choice(number, number.astype(jnp.int32), number, flag, weights, weights[..., 0]),
         jnp.arange(first, stop, dtype=jnp.int32),
-        jnp.zeros((stop - first, data.thresholds.shape[1]), bool),
+        jnp.zeros((stop - first, data.bins), bool),
     )
 
 

@@ -1,0 +1,89 @@
+"""Columns with many categories, judged on held-out rows."""
+
+import jax
+import lightgbm
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxobj
+
+ROWS, IDS = 6000, 300
+_rng = np.random.default_rng(0)
+x, NOISE = _rng.normal(size=(2, 2 * ROWS))
+ID, EFFECTS = _rng.integers(IDS, size=2 * ROWS), _rng.normal(size=(IDS, 8))
+X, EFFECT = np.c_[x, ID].astype(np.float32), EFFECTS[ID, 0]
+OLD, NEW = np.s_[:ROWS], np.s_[ROWS:]
+BINNED, ALL = jaxobj.bin_features(X[OLD], categorical=[1]), np.ones(ROWS)
+
+
+def fit(y, sample_weight=ALL, **options):
+    return jaxobj.fit("squared_error", BINNED, y[OLD], sample_weight=sample_weight, **options)
+
+
+def error(model, y):
+    return np.mean((model.predict(X[NEW]) - y[NEW]) ** 2)
+
+
+def test_ids_that_are_noise_cost_nothing():
+    y = np.sin(2 * x) + NOISE / 2
+    peer = lightgbm.train({"verbose": -1, "num_threads": 1}, lightgbm.Dataset(X[OLD, :1], y[OLD]))
+    assert error(fit(y), y) < 1.03 * np.mean((peer.predict(X[NEW, :1]) - y[NEW]) ** 2)
+
+
+@pytest.mark.parametrize(
+    "signal", [x + EFFECT / 2, x + 5 * EFFECT, 10 * x + EFFECT, 2 * x * EFFECT],
+    ids=["weak", "strong", "hidden by a number", "interaction"],
+)  # fmt: skip
+def test_real_effects_are_learnt_as_well_as_by_lightgbm(signal):
+    y = signal + NOISE
+    data = lightgbm.Dataset(X[OLD], y[OLD], categorical_feature=[1])
+    peer = lightgbm.train({"verbose": -1, "num_threads": 1}, data)
+    print(error(fit(y), y), error(peer, y))
+    assert error(fit(y), y) < 1.02 * error(peer, y)
+
+
+def test_the_history_agrees_with_predict_and_a_fit_resumes():
+    y = x + EFFECT / 2 + NOISE
+    whole, first = fit(y, rounds=30), fit(y, rounds=10)
+    expected = np.mean((whole.predict(X[OLD]) - y[OLD]) ** 2) / 2
+    assert_allclose(whole.history.train[-1], expected, rtol=1e-5)
+    assert_allclose(fit(y, rounds=20, init=first).predict(X), whole.predict(X), atol=1e-5)
+
+
+def test_rows_of_weight_zero_reach_no_statistics_under_vmap():
+    y, folds = x + EFFECT / 2 + NOISE, 1.0 * (np.arange(ROWS) % 3 != np.arange(2)[:, None])
+    spoilt = np.where(folds > 0, y[OLD], 100 * ID[OLD])
+    models = jax.vmap(lambda y, weight: fit(y, weight, rounds=10))(spoilt, folds)
+    for index, weight in enumerate(folds):
+        assert_allclose(models[index].predict(X), fit(y, weight, rounds=10).predict(X), atol=1e-5)
+
+
+def test_many_classes_use_the_ranks():
+    gumbel = np.random.default_rng(1).gumbel(size=(2 * ROWS, 8))
+    logits = 2 * EFFECTS[ID, :2] @ EFFECTS[:2] + x[:, None] * EFFECTS[3]
+    y = (logits + gumbel).argmax(1)
+    ours = jaxobj.fit("softmax", BINNED, y[OLD], rounds=40).margin(X[NEW])
+    data = lightgbm.Dataset(X[OLD], y[OLD], categorical_feature=[1])
+    params = {"objective": "multiclass", "num_class": 8, "verbose": -1, "num_threads": 1}
+    theirs = lightgbm.train(params, data, 40).predict(X[NEW], raw_score=True)
+    ours, theirs = (jaxobj.losses.softmax.loss(margin, y[NEW]) for margin in (ours, theirs))
+    print(ours, theirs, jaxobj.losses.softmax.loss(logits[NEW], y[NEW]))
+    assert ours < 1.02 * theirs
+
+
+@pytest.mark.parametrize("rare", [0, 1])
+def test_what_a_node_never_saw_follows_its_heavier_child(rare):
+    side = (np.arange(200) < 20) == rare
+    gradient, hessian = np.where(np.arange(200) < 20, -3.0, 0), np.ones(200)
+    for column, unseen, kind in ((1.0 * side, [np.nan], None), (2.0 * side, [np.nan, 1, 9], [0])):
+        tree = jaxobj.grow_tree(column[:, None], gradient, hessian, categorical=kind, max_depth=1)
+        assert_array_equal(tree.predict(np.array(unseen)[:, None]), 0)
+
+
+def test_one_large_code_does_not_widen_the_other_features(rng):
+    table = rng.normal(size=(50, 200))
+    table[:, 0] = np.arange(50) * 1000
+    binned = jaxobj.bin_features(table, categorical=[0])
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(binned)) < 10 * table.nbytes
+    assert_array_equal(binned.values()[:, 0], table[:, 0])
