@@ -1,8 +1,9 @@
 # Each target sets up its own environment. Choose the interpreter with `make test PYTHON=python3.13`.
+# With LOWEST=1, `make test` uses the oldest release that pyproject.toml allows of each dependency.
 PYTHON ?= python3
 WORKERS ?= auto
 JAX ?= 0.11
-VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+VENV := .venv-$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')$(if $(LOWEST),-lowest)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
 GPU_VENV := $(VENV)-gpu-$(JAX)
@@ -40,8 +41,12 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/uv
 	$(INSTALL) -e '.[cpu,sklearn]'
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/uv
-	$(INSTALL) -e '.[dev]'
+# Each bound becomes a pin. uv's own `lowest-direct` would rise above a bound that cannot be met.
+$(VENV)/lowest.txt: pyproject.toml | $(BIN)/uv
+	grep -oE '[a-z][a-z0-9-]*>=[0-9.]+' $< | sed 's/>=/==/' >$@
+
+$(VENV)/.dev: pyproject.toml $(if $(LOWEST),$(VENV)/lowest.txt) | $(BIN)/uv
+	$(INSTALL) -e '.[dev]' $(if $(LOWEST),--constraints $(VENV)/lowest.txt)
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxobj._core.process import refuse_forked_child
 from jaxobj._core.status import Status, first_fault, settle
 from jaxobj._core.types import Labels, Numbers
 from jaxobj.kernels.base import Kernel
@@ -62,6 +63,7 @@ def compute_leaf_weight(
     max_delta_step: ArrayLike = 0.0,
 ) -> Array:
     """`−G / (H + λ)` for the sums G and H over the rows; 0 unless `H + λ` is positive."""
+    refuse_forked_child()
     rules = Regularizers.of(reg_lambda, 0.0, reg_alpha, max_delta_step, 0.0)
     return settle(*_leaf_weight(*read_stats(gradient, hessian), rules))
 
@@ -81,6 +83,7 @@ def compute_split_gain(
 
     A score is 0 unless `H + λ` is positive, so a split with an empty side gains `−γ`.
     """
+    refuse_forked_child()
     left = read_stats(gradient_left, hessian_left, "_left")
     right = read_stats(gradient_right, hessian_right, "_right")
     shapes = [[x.shape[1:] for x in side] for side in (left, right)]

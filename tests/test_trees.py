@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
+from jaxobj.trees.tree import NODE_FIELDS
 
 
 def assert_greedy(tree, X, g, h, **rules):
@@ -85,3 +88,99 @@ def test_a_request_that_cannot_fit_is_refused(rng):
     X = rng.random((2**17, 200), np.float32)
     with pytest.raises(MemoryError, match="Lower `max_depth` or `max_bins`"):
         jaxobj.grow_tree(X, X[:, :100], X[:, :100], max_depth=24)
+
+
+X_SMALL, Y_SMALL = reference.table(40, 3)
+
+
+def small_tree(g=Y_SMALL):
+    return jaxobj.grow_tree(X_SMALL, g, np.ones(g.shape), max_depth=3)
+
+
+def as_model(tree):
+    trees = jax.tree.map(lambda x: x[None], dataclasses.replace(tree, status=None))
+    history = jaxobj.History(np.zeros(1), None, np.zeros(1, int))
+    return jaxobj.Model(None, np.float32(0), trees, history, np.int32(1), tree.status, False)
+
+
+@pytest.mark.parametrize("outputs", [(), (2,)])
+def test_stacked_trees_give_a_row_of_results_each(rng, outputs):
+    trees = [small_tree(rng.normal(size=(40, *outputs))) for _ in range(4)]
+    expected = np.array([tree.predict(X_SMALL) for tree in trees])
+    stack = jax.tree.map(lambda *xs: np.stack(xs), *trees)
+    assert_array_equal(stack.predict(X_SMALL), expected)
+    assert stack[:0].predict(X_SMALL).shape == (0, 40, *outputs)
+    square = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), stack)
+    found = jax.jit(jaxobj.Tree.predict)(square, X_SMALL)
+    assert_array_equal(found, expected.reshape(2, 2, 40, *outputs))
+
+
+WRONG_ROOTS = [
+    ("feature", -1, "`feature` must be from 0 to 2"),
+    ("feature", 3, "`feature` must be from 0 to 2"),
+    ("left", 2**31 - 1, "`left` must be"),
+    ("left", -(2**31), "`left` must be"),
+    ("left", 14, "`left` must be"),  # the last node, which has no sibling
+    ("left", 0, "A leaf needs a `threshold` of NaN"),
+]
+
+
+def with_root(tree, name, value):
+    return dataclasses.replace(tree, **{name: getattr(tree, name).at[0].set(value)})
+
+
+@pytest.mark.parametrize(("name", "value", "message"), WRONG_ROOTS)
+def test_a_wrong_index_is_refused(name, value, message, tmp_path):
+    tree = with_root(small_tree(), name, value)
+    model = as_model(tree)
+    for call in (tree.predict, jax.jit(lambda X: tree.predict(X)), model.predict):
+        with pytest.raises(ValueError, match=f"Node 0 .*{message}"):
+            call(X_SMALL)
+    with pytest.raises(ValueError, match=message):
+        model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match=message):
+        jaxobj.fit("squared_error", X_SMALL, Y_SMALL, init=model)
+    assert message in repr(tree)
+
+
+@pytest.mark.parametrize("name", ["numba", "xla", "gpu"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_wrong_index_that_is_traced_gives_nan(name, rows):
+    tree, X, predict = small_tree(), X_SMALL[:rows], jax.jit(jaxobj.Tree.predict)
+    expected = tree.predict(X)
+    with jaxobj.use_kernel(name):
+        assert_array_equal(predict(tree, X), expected)
+        for field, value, _ in WRONG_ROOTS:
+            assert np.isnan(predict(with_root(tree, field, value), X)).all()
+        assert np.isnan(predict(dataclasses.replace(tree, depth=1), X)).all()
+
+
+@pytest.mark.parametrize("name", NODE_FIELDS)
+def test_a_short_or_mistyped_field_is_refused_even_under_jit(name):
+    tree = small_tree()
+    short = dataclasses.replace(tree, **{name: getattr(tree, name)[:3]})
+    mistyped = dataclasses.replace(tree, **{name: getattr(tree, name).astype(np.int8)})
+    for predict in (jaxobj.Tree.predict, jax.jit(jaxobj.Tree.predict)):
+        with pytest.raises(ValueError, match=f"`{name}` has .*one entry for each node"):
+            predict(short, X_SMALL)
+        with pytest.raises(TypeError, match=f"`{name}` must be an array of"):
+            predict(mistyped, X_SMALL)
+
+
+def test_a_depth_or_outputs_that_disagree_are_refused():
+    tree = small_tree()
+    with pytest.raises(ValueError, match="deeper than its `depth` of 2"):
+        dataclasses.replace(tree, depth=2).predict(X_SMALL)
+    with pytest.raises(ValueError, match="shape of its `intercept`"):
+        as_model(dataclasses.replace(tree, value=tree.value[:, None])).predict(X_SMALL)
+
+
+def test_a_tree_is_checked_once_unless_it_can_change(monkeypatch):
+    tree = small_tree()
+    changing = jax.tree.map(np.array, tree)
+    assert_array_equal(changing.predict(X_SMALL), tree.predict(X_SMALL))
+    changing.feature[0] = -1
+    with pytest.raises(ValueError, match="`feature`"):
+        changing.predict(X_SMALL)
+    monkeypatch.setattr("jaxobj.trees.tree.require_sound", None)
+    tree.predict(X_SMALL)

@@ -3,10 +3,13 @@
 import importlib
 from types import ModuleType
 
+from jaxobj._core.process import uninterrupted
+
 _PACKAGES = {"sklearn": "scikit-learn"}
 _EXTRAS = {"matplotlib": "plot"}
 
 
+@uninterrupted()
 def require(module: str) -> ModuleType:
     """The module, or an error with the command that installs it."""
     root = module.partition(".")[0]

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import constant, member_index, whole_number
+from jaxobj._core.process import allows_nan, refuse_forked_child
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
 from jaxobj._core.types import Numbers, PyTree, Selection
@@ -88,11 +89,13 @@ class Ensemble:
 
     def importances(self) -> Array:
         """Each feature's share of the gain of all splits."""
+        refuse_forked_child()
         self.require_single("importances")
         total = jnp.zeros(len(self.trees.schema), self.trees.gain.dtype)
         total = total.at[self.trees.feature].add(self.trees.gain)
         return self.status.poison(total / jnp.where(total.sum() > 0, total.sum(), 1))
 
+    @allows_nan
     def __getitem__(self, index: Selection) -> Self:
         """One model of a batch."""
         if np.ndim(self.best_round) == 0:
@@ -100,6 +103,7 @@ class Ensemble:
         index = member_index(index, len(self.best_round))
         return jax.tree.map(lambda x: x[index], self)
 
+    @allows_nan
     def __repr__(self) -> str:
         parts = [
             f"{self.rounds} trees of depth ≤ {self.trees.depth}",
@@ -120,9 +124,16 @@ class Ensemble:
         return f"Model({name}: {', '.join(parts)})"
 
     def require_single(self, action: str) -> None:
+        """Raise unless this is one sound model, which `action` can use."""
         if np.ndim(self.best_round):
             raise ValueError(
                 f"This is a batch of models, and `{action}` takes one. Index it, or use `vmap`."
+            )
+        self.trees.check()
+        if self.trees.left.ndim != 2 or self.trees.value.shape[2:] != np.shape(self.intercept):
+            raise ValueError(
+                "A model's `trees.value` must be [trees, nodes] followed by the shape of its "
+                f"`intercept`, {np.shape(self.intercept)}, and not {self.trees.value.shape}."
             )
 
     @any_mesh

@@ -1,5 +1,6 @@
 """Running many rounds: in one scan under a trace, and in short stretches otherwise."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -11,6 +12,7 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import constant
 from jaxobj._core.control import only_if
+from jaxobj.boosting.bar import Bar
 from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rounds import Problem, Progress, one_round
 from jaxobj.trees.tree import Tree
@@ -18,7 +20,6 @@ from jaxobj.trees.tree import Tree
 _STRETCH_SECONDS = 0.5  # Ctrl-C and the progress bar wait for a stretch to end
 _STRETCH_ROUNDS = 256
 _STRETCH_NODES = 2**15
-_QUIET_SECONDS = 3.0
 
 _round = jax.jit(one_round, inline=True)  # so that finding its shapes does not trace it twice
 
@@ -93,22 +94,19 @@ def run_rounds(
     problem: Problem, progress: Progress, rounds: int, has_bar: bool
 ) -> tuple[Progress, Records]:
     """Where it ended, and the trees and history of the rounds that ran, on the host."""
-    from tqdm import tqdm
-
     first, done, length, parts = int(jax.device_get(progress.rounds)), 0, 1, []
     if problem.plan is not None and jax.device_get(problem.plan.look.trusts_newton):
         problem = dataclasses.replace(problem, is_plain=True)
-    is_hidden = not has_bar or jax.process_index() > 0
-    with tqdm(
-        total=rounds, unit="round", delay=_QUIET_SECONDS, leave=False, disable=is_hidden
-    ) as bar:
+    last_program = None  # each program's first stretch is one round, and may be all compilation
+    with contextlib.closing(Bar(rounds, has_bar and jax.process_index() == 0)) as bar:
         while True:
             started = time.perf_counter()
             end, records = _stretch(
                 problem, progress, constant(min(length, rounds - done), np.int32)
             )
             total, is_stopped, records = jax.device_get((end.rounds, end.is_stopped, records))
-            count = int(total) - first - done
+            count, seconds = int(total) - first - done, time.perf_counter() - started
+            has_compiled, last_program = problem.is_plain != last_program, problem.is_plain
             if problem.is_plain and records[1].step.any():
                 # The last round needs a search. Change programs just there, whatever the clock did.
                 problem, length = (
@@ -121,8 +119,7 @@ def run_rounds(
             done += count
             if is_stopped or done == rounds:
                 return progress, jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-            if done > 1:  # the first stretch may be all compilation
-                bar.update(done - bar.n)
+            bar.report(done, seconds, has_compiled)
             # Processes must all run the same stretches, so they cannot go by their clocks.
-            pace = count / (time.perf_counter() - started) if jax.process_count() == 1 else 32
+            pace = count / seconds if jax.process_count() == 1 else 32
             length = int(np.clip(_STRETCH_SECONDS * pace, 1, _capacity(problem)))

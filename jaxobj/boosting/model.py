@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING
 
 from jaxobj import losses
+from jaxobj._core.process import refuse_forked_child
 from jaxobj._core.pytree import pytree
 from jaxobj.boosting import storage
 from jaxobj.boosting.ensemble import Ensemble
@@ -36,6 +37,7 @@ class Model(Ensemble):
 
 def load(path: str | os.PathLike[str], *, objective: LossLike | None = None) -> Model:
     """Read a saved model. A custom objective is needed only if `predict` should apply its link."""
+    refuse_forked_child()
     model = Model(**vars(storage.read(path)))
     if objective is None:
         return model

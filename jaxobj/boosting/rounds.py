@@ -92,7 +92,7 @@ def _earlier_trees(
     trees = init.trees
     if ranked is not None:
         trees, values = ranked.as_in_training(trees, values)
-    return walk(values, len(rows), rows.shards, trees, len(trees.left))
+    return walk(values, len(rows), rows.shards, trees, len(trees.left), is_sound=False)
 
 
 def _scale_status(rows: Rows) -> Status:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxobj._core.arrays import count_rows, float_type, numbers
+from jaxobj._core.process import uninterrupted
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import Columns, EitherArray, Numbers
 from jaxobj.data.kinds import Kind, differ, in_words, mismatch
@@ -26,7 +27,8 @@ def _table(X: object) -> "Table | None":
             "`X` is sparse, and an absent entry could mean zero or missing. Pass `X.toarray()`, "
             "which reads it as zero."
         )
-    from jaxobj.data.tables import as_table
+    with uninterrupted():
+        from jaxobj.data.tables import as_table
 
     return as_table(X)
 

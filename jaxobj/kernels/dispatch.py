@@ -20,6 +20,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxobj._core.control import in_groups
+from jaxobj._core.process import allows_nan, uninterrupted
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Kernel, MeshAxis
 from jaxobj.kernels.gpu.cuda import CudaKernel, can_run, has_card
@@ -69,9 +70,10 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
         return ScatterKernel
     if is_plain or not _has_numba():
         return XlaKernel
-    from jaxobj.kernels.native import NativeKernel
+    with uninterrupted():
+        from jaxobj.kernels import ffi, native
 
-    return NativeKernel
+        return native.NativeKernel if ffi.can_run() else XlaKernel
 
 
 class _Call(NamedTuple):
@@ -159,6 +161,7 @@ _primitive.def_abstract_eval(lambda *_, call, shapes: shapes)
 
 
 @_primitive.def_impl
+@allows_nan  # on finding one, JAX would call this again, without end
 def _evaluate(*leaves: Array, **params: _Call | _Shapes) -> list[Array]:
     with jax.disable_jit(False):
         return jax.jit(functools.partial(_primitive.bind, **params))(*leaves)

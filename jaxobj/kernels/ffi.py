@@ -10,6 +10,7 @@ import functools
 import hashlib
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,15 +23,9 @@ from llvmlite import binding
 from numba import carray
 from numba.extending import register_jitable
 
+from jaxobj._core.process import uninterrupted
+from jaxobj.kernels import ffi_layout as xla
 from jaxobj.kernels.intrinsics import as_arrays, atomic_add, call_address, pointer, symbol_address
-
-# Positions of fields, in 8-byte words, in the structs of XLA's stable `xla/ffi/api/c_api.h`.
-_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT = 1, 2, 3
-_FRAME_ARGUMENTS, _FRAME_RESULT_COUNT, _FRAME_RESULTS = 9, 12, 14
-_BUFFER_DATA, _BUFFER_DIMS = 3, 5
-_API_ERROR_DESTROY, _API_SCHEDULE, _API_THREAD_COUNT = 8, 17, 18
-_EXTENSION_METADATA, _METADATA_VERSION, _METADATA_TRAITS = 3, 3, 4
-_API_VERSION = 3 << 32  # 0.3, as two little-endian ints
 
 # A call's first argument controls it.
 _KEY, _TASK_COUNT, _INPUTS, _FIRST_OUTPUT_BYTES = range(4)
@@ -55,12 +50,12 @@ def _words(address: int) -> Any:
 def _ask_pool(frame: Any, function: int, first: int, second: int, size: int) -> bool:
     """Call one of the thread pool's functions, and say whether it succeeded."""
     request = np.zeros(5, np.int64)
-    request[0], request[2], request[3], request[4] = size, frame[_FRAME_CONTEXT], first, second
-    api = _words(frame[_FRAME_API])
+    request[0], request[2], request[3], request[4] = size, frame[xla.FRAME_CONTEXT], first, second
+    api = _words(frame[xla.FRAME_API])
     error = call_address(api[function], request.ctypes.data)
     request[0], request[2] = 24, error
     if error:
-        call_address(api[_API_ERROR_DESTROY], request.ctypes.data)
+        call_address(api[xla.API_ERROR_DESTROY], request.ctypes.data)
     return request[2] == 0
 
 
@@ -73,15 +68,15 @@ def _ask_for_huge_pages(address: int, size: int) -> None:
 
 @register_jitable
 def _new_job(frame: Any, control: Any, holders: int) -> int:
-    inputs, operands = control[_INPUTS], control[_INPUTS] + frame[_FRAME_RESULT_COUNT]
+    inputs, operands = control[_INPUTS], control[_INPUTS] + frame[xla.FRAME_RESULT_COUNT]
     address = call_address(symbol_address("malloc"), 8 * (_OPERANDS + 2 * operands))
     job = _words(address)
     job[_TASKS], job[_CLAIMED], job[_DONE], job[_HOLDERS] = control[_TASK_COUNT], 0, 0, holders
-    arguments, results = _words(frame[_FRAME_ARGUMENTS]), _words(frame[_FRAME_RESULTS])
+    arguments, results = _words(frame[xla.FRAME_ARGUMENTS]), _words(frame[xla.FRAME_RESULTS])
     for index in range(operands):
         buffer = _words(arguments[1 + index] if index < inputs else results[index - inputs])
-        job[_OPERANDS + 2 * index] = buffer[_BUFFER_DATA]
-        job[_OPERANDS + 2 * index + 1] = buffer[_BUFFER_DIMS]
+        job[_OPERANDS + 2 * index] = buffer[xla.BUFFER_DATA]
+        job[_OPERANDS + 2 * index + 1] = buffer[xla.BUFFER_DIMS]
     if control[_FIRST_OUTPUT_BYTES] >= 2 * _HUGE_PAGE:
         _ask_for_huge_pages(job[_OPERANDS + 2 * inputs], control[_FIRST_OUTPUT_BYTES])
     return address
@@ -95,22 +90,22 @@ def _let_go(address: int) -> None:
 
 def _handle(frame_address: int) -> int:
     frame = _words(frame_address)
-    if frame[_FRAME_EXTENSION] and _words(frame[_FRAME_EXTENSION])[1] & 0xFFFFFFFF == 1:
-        metadata = _words(_words(frame[_FRAME_EXTENSION])[_EXTENSION_METADATA])
-        metadata[_METADATA_VERSION], metadata[_METADATA_TRAITS] = _API_VERSION, 0
+    if frame[xla.FRAME_EXTENSION] and _words(frame[xla.FRAME_EXTENSION])[1] & 0xFFFFFFFF == 1:
+        metadata = _words(_words(frame[xla.FRAME_EXTENSION])[xla.EXTENSION_METADATA])
+        metadata[xla.METADATA_VERSION], metadata[xla.METADATA_TRAITS] = xla.API_VERSION, 0
         return 0
-    control = _words(_words(_words(frame[_FRAME_ARGUMENTS])[0])[_BUFFER_DATA])
+    control = _words(_words(_words(frame[xla.FRAME_ARGUMENTS])[0])[xla.BUFFER_DATA])
     loops, slot = carray(pointer(symbol_address("jaxobj_loops")), (_LOOP_SLOTS, 2), np.int64), 0
     while loops[slot, 0] != control[_KEY]:
         slot += 1
     work, tasks, threads = loops[slot, 1], control[_TASK_COUNT], np.zeros(1, np.int64)
     if tasks > 1:
-        _ask_pool(frame, _API_THREAD_COUNT, threads.ctypes.data, 0, 32)
+        _ask_pool(frame, xla.API_THREAD_COUNT, threads.ctypes.data, 0, 32)
     helpers = max(0, min(threads[0], tasks) - 1)
 
     address = _new_job(frame, control, helpers + 2)
     for _ in range(helpers):
-        if not _ask_pool(frame, _API_SCHEDULE, work, address, 40):
+        if not _ask_pool(frame, xla.API_SCHEDULE, work, address, 40):
             _let_go(address)
     # This thread works too, and waits only for tasks under way: a busy pool cannot block it.
     call_address(work, address)
@@ -120,7 +115,8 @@ def _handle(frame_address: int) -> int:
     return 0
 
 
-def _compile(function: Callable[[int], int]) -> Any:
+def _compile(function: Callable[[int], int], name: str) -> Any:
+    function.__qualname__ = name  # a cache file and a symbol of its own
     compiler = functools.partial(numba.cfunc, "int64(int64)", error_model="numpy")
     try:
         return compiler(cache=True)(function)
@@ -131,16 +127,35 @@ def _compile(function: Callable[[int], int]) -> Any:
 @functools.cache
 def _register_handler() -> Any:
     binding.add_symbol("jaxobj_loops", _loops.ctypes.data)
-    handler = _compile(_handle)
+    handler = _compile(_handle, f"handle_{_source_hash()[:14]}")
     capsule = jax.ffi.pycapsule(ctypes.cast(handler.address, ctypes.c_void_p))
     jax.ffi.register_ffi_target(_TARGET, capsule, platform="cpu")
     return handler
 
 
 @functools.cache
-def _source_hash() -> str:
-    """Numba's cache sees changes only to this file, and not to the loops that it calls."""
-    files = sorted(Path(__file__).parent.glob("*_loops.py"))
+def can_run() -> bool:
+    """Whether this XLA takes the handler. If its structs had moved, a call would crash."""
+    reason = "its foreign function interface has an unknown layout"
+    if xla.is_known():
+        try:
+            with _lock:
+                _register_handler()
+            return True
+        except jax.errors.JaxRuntimeError as error:  # XLA drops old versions of the interface
+            reason = f"{error!s:.200}"
+    warnings.warn(
+        f"jaxobj's Numba kernel cannot run on JAX {jax.__version__} ({reason}), so the slower XLA "
+        "kernel is used. Upgrade jaxobj, or install `jax<0.13`.",
+        stacklevel=1,
+    )
+    return False
+
+
+@functools.cache
+def _source_hash(folder: Path = Path(__file__).parent) -> str:
+    """Numba's cache sees changes only to this file, and not to the code that it calls."""
+    files = sorted(folder.glob("*.py"))
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
@@ -161,8 +176,7 @@ def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
         _let_go(address)
         return 0
 
-    work.__qualname__ = f"{loop.__name__}_{key:x}"  # a cache file and a symbol of its own
-    compiled = _compile(work)
+    compiled = _compile(work, f"{loop.__name__}_{key:x}")
     _loops[np.count_nonzero(_loops[:, 0])] = key, compiled.address
     return key, compiled
 
@@ -184,7 +198,7 @@ def launch(
     results += [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in outputs]
     operands: list[Any] = [*inputs, *results]
     kinds = " ".join(f"{x.dtype}:{x.ndim}" for x in operands)
-    with _lock:
+    with uninterrupted(), _lock:  # Numba imports much of itself only when it first compiles
         _register_handler()
         key, _ = _register_loop(loop, kinds)
     aliases = {1 + len(inputs) + i: i for i in range(len(updates))}

@@ -11,6 +11,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxobj._core.process import allows_nan, refuse_forked_child
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.kernels.base import MeshAxis
@@ -95,14 +96,17 @@ def _retyped(
     return array
 
 
-def any_mesh(function: F) -> F:
+def any_mesh(function: F, *, has_markers: bool = True) -> F:
     """Let a public function take arrays on explicit mesh axes, as `jax.make_mesh` gives.
 
     Inside, the axes are automatic, so that the compiler places what lies between the kernels.
+    Every public computation comes through here, so this is also where a forked child is refused,
+    and where results that use NaN as a marker are hidden from `jax.debug_nans`.
     """
 
     @functools.wraps(function)
     def call(*arguments: object, **keywords: object) -> object:
+        refuse_forked_child()
         leaves = list(filter(_sharding, jax.tree.leaves((arguments, keywords))))
         meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in leaves)]
         mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
@@ -127,4 +131,4 @@ def any_mesh(function: F) -> F:
             result = function(*arguments, **keywords)
         return jax.tree.map(lambda x: _retyped(x, mesh, row_spec), result)
 
-    return cast(F, call)
+    return cast(F, allows_nan(call) if has_markers else call)

@@ -169,7 +169,7 @@ class Objective(RowLoss):
         shape = shape or (() if outputs is None else (outputs,))
         return dataclasses.replace(rows, offset=read_offset(offset, len(rows), "y", shape)), shape
 
-    @any_mesh
+    @functools.partial(any_mesh, has_markers=False)  # so `jax.debug_nans` sees into the loss
     def _run(
         self,
         stage: checked.Stage[T],

@@ -1,6 +1,7 @@
 """Sending rows through trees, in batches of a few fixed sizes so that little is compiled."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
@@ -19,6 +20,7 @@ from jaxobj.kernels.base import Forest, Index, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.trees.soundness import poisoned
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -46,12 +48,22 @@ class Trees(Protocol):
 Walk = Callable[[Trees, Index], Array]
 
 
-def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int) -> Array:
+def _forest_sum(
+    kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int, is_sound: bool
+) -> Array:
+    if not (is_sound or kernel.checks_trees):
+        forest = poisoned(forest, values.shape[1])
     return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
 
 
-def walk(values: Array, rows: Index, shards: RowShards | None, trees: Trees, count: Index) -> Array:
-    """The sum of each row's leaves in the first `count` of `trees`."""
+def walk(
+    values: Array, rows: Index, shards: RowShards | None, trees: Trees, count: Index,
+    is_sound: bool = True,
+) -> Array:  # fmt: skip
+    """The sum of each row's leaves in the first `count` of `trees`.
+
+    Unless their indices are known to be sound, bad ones are looked for, and give NaN.
+    """
     shape = (len(values), *trees.value.shape[trees.left.ndim :])
     if trees.left.size == 0:
         return jnp.zeros(shape, values.dtype)
@@ -59,12 +71,12 @@ def walk(values: Array, rows: Index, shards: RowShards | None, trees: Trees, cou
     forest = forest._replace(threshold=jax.lax.stop_gradient(forest.threshold))
     return on_kernel(
         _forest_sum, jax.lax.stop_gradient(values), forest, rows, count, depth=trees.depth,
-        shards=shards, in_rows=(0, None, None, None), out_rows=0,
+        is_sound=is_sound, shards=shards, in_rows=(0, None, None, None), out_rows=0,
         footprint=footprints.of_walking(len(values), len(forest.left), forest.value.shape[2]),
     ).reshape(shape)  # fmt: skip
 
 
-@functools.partial(jax.jit, static_argnames=("function", "shards"))
+@functools.partial(jax.jit, static_argnames=("function", "shards", "is_sound"))
 def _apply(
     function: Callable[[S, Walk, Array | None], T],
     owner: S,
@@ -72,10 +84,11 @@ def _apply(
     offset: Array | None,
     rows: Array,
     shards: RowShards | None,
+    is_sound: bool,
 ) -> T:
     if isinstance(values, BinnedData):
         values = values.values()
-    return function(owner, functools.partial(walk, values, rows, shards), offset)
+    return function(owner, functools.partial(walk, values, rows, shards, is_sound=is_sound), offset)
 
 
 def _require_same_bins(data: BinnedData, trees: Trees) -> None:
@@ -110,25 +123,30 @@ def predict_rows(
     X: Numbers | BinnedData,
     offset: Any,
     trees: Trees,
+    stack: tuple[int, ...] = (),
 ) -> T:
     """`function(owner, walk, offset)` for the rows of `X`, where `walk(trees, count)` sums leaves.
 
-    `offset` is None, or a function that reads the offsets given the number of rows.
+    `offset` is None, or a function that reads the offsets given the number of rows. `stack` is
+    the shape of the trees whose results are kept apart. The caller has checked known `trees`.
     """
     values = read_rows_to_predict(X, trees)
     rows, schema = len(values), trees.schema
     offset = offset and offset(rows)
+    apply: Callable[..., T]
+    apply = functools.partial(_apply, function, owner, is_sound=not is_traced(trees))
     if isinstance(values, BinnedData):
         offset, shards = with_rows_on(values.shards, offset), values.shards
-        return _apply(function, owner, values.anonymous(), offset, constant(rows, np.int32), shards)
+        return apply(values.anonymous(), offset, constant(rows, np.int32), shards)
     shards = row_shards(values)
     is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
     if rows <= 1 or is_far or is_traced(values, offset, owner):
         values, offset = with_rows_on(shards, (schema.to_working(values), offset))
-        return _apply(function, owner, values, offset, constant(rows, np.int32), shards)
+        return apply(values, offset, constant(rows, np.int32), shards)
 
     values, offset = jax.device_get((values, offset))
-    size = min(max(1, _BATCH_CELLS // len(schema)), 8 ** -(-(rows - 1).bit_length() // 3))
+    cells = max(len(schema), math.prod(stack))
+    size = min(max(1, _BATCH_CELLS // cells), 8 ** -(-(rows - 1).bit_length() // 3))
     results = []
     for start in range(0, rows, size):
         count = min(size, rows - start)
@@ -137,7 +155,7 @@ def predict_rows(
             jax.tree.map(lambda x, s=start: x[s : s + size], offset),
         )
         batch = jax.device_put(jax.tree.map(lambda x: _padded(x, size), batch))
-        results.append(_apply(function, owner, *batch, constant(count, np.int32), None))
+        results.append(apply(*batch, constant(count, np.int32), None))
         jax.block_until_ready(results[-2:-1])  # at most two batches are held at a time
     if is_traced(results):
         return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:rows], *results)

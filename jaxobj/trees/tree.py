@@ -1,6 +1,7 @@
 """A tree as arrays."""
 
 import dataclasses
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import member_index
+from jaxobj._core.process import allows_nan
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
 from jaxobj._core.types import EitherArray, Numbers, Selection
@@ -16,9 +18,12 @@ from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.trees.predict import Walk, predict_rows
+from jaxobj.trees.soundness import require_forms, require_sound
 
 NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
+# Checking every node takes longer than predicting a row, so it is done once.
+_checked: "weakref.WeakSet[Tree]" = weakref.WeakSet()
 
 
 @pytree
@@ -47,6 +52,7 @@ class Tree:
     def is_leaf(self) -> Array:
         return self.left == np.arange(self.left.shape[-1]).reshape(*[1] * (self.left.ndim - 1), -1)
 
+    @allows_nan
     def __getitem__(self, index: Selection) -> "Tree":
         """One of several stacked trees."""
         if self.left.ndim == 1:
@@ -56,8 +62,25 @@ class Tree:
 
     @any_mesh
     def predict(self, X: Numbers | BinnedData) -> Array:
-        """The value of each row's leaf."""
-        return predict_rows(_leaf_values, self.anonymous(), X, None, self)
+        """The value of each row's leaf. Stacked trees put their own axes before the rows'."""
+        self.check()
+        stack = self.left.shape[:-1]
+        values = predict_rows(_leaf_values, self.anonymous(), X, None, self, stack)
+        return jnp.moveaxis(values, 0, len(stack)) if stack else values
+
+    def check(self) -> None:
+        """Raise if the arrays do not make a tree, as after a wrong edit.
+
+        Indices that are traced cannot be looked at. Predictions from bad ones are NaN.
+        """
+        if self in _checked:
+            return
+        require_forms(vars(self))
+        forest = Forest(*(getattr(self, name) for name in Forest._fields))
+        if not is_traced(self):
+            require_sound(forest, len(self.schema), self.depth)
+            if all(isinstance(x, jax.Array) for x in forest):  # NumPy's can still change
+                _checked.add(self)
 
     def anonymous(self) -> "Tree":
         """Without names and categories, so that other trees can share a compiled program."""
@@ -74,6 +97,7 @@ class Tree:
         bits = np.unpackbits(np.asarray(self.left_categories)[node], bitorder="little")
         return np.flatnonzero(bits[1:])
 
+    @allows_nan
     def condition(self, node: int) -> str:
         """What sends a row left at a node, in words."""
         threshold: EitherArray
@@ -93,8 +117,13 @@ class Tree:
         return f"{name} < {threshold:.{digits}g}{' or missing' if missing else ''}"
 
     def __repr__(self) -> str:
+        summary = f"Tree(shape={np.shape(self.left)}, depth={self.depth})"
         if self.schema is None or is_traced(self) or np.ndim(self.left) != 1:
-            return f"Tree(shape={np.shape(self.left)}, depth={self.depth})"
+            return summary
+        try:
+            self.check()
+        except (TypeError, ValueError) as error:
+            return f"{summary}, which is unsound: {error}"
         tree, pending = jax.device_get(self), [(0, "", "")]
         lines: list[str] = []
         while pending and len(lines) < _NODES_SHOWN:
@@ -120,5 +149,7 @@ class Tree:
 
 
 def _leaf_values(tree: Tree, walk: Walk, offset: Array | None) -> Array:
+    if tree.left.ndim > 1:  # the rows stay first, since they come in batches
+        return jax.vmap(lambda one: _leaf_values(one, walk, offset), out_axes=1)(tree)
     total = walk(tree, 1)
     return total if tree.status is None else tree.status.poison(total)
