@@ -42,7 +42,9 @@ def fit_estimator(host, adapter, label, weight, held_out):
         return model, model.evals_result()["validation_0"]["loss"][-1]
     options = {"sample_weight": weight, "init_model": adapter.init_model()}
     if host == "lightgbm":
-        options |= {"eval_X": held_out[0], "eval_y": held_out[1], "eval_sample_weight": [weight]}
+        rows = {"eval_X": held_out[0], "eval_y": held_out[1]}
+        options |= {"eval_set": [held_out]} if lightgbm.__version__.startswith("4.6.") else rows
+        options |= {"eval_sample_weight": [weight]}
         model = clone(lightgbm.LGBMRegressor(**params))
         model.fit(X, label, eval_metric=adapter.loss, **options)
         return model, model.evals_result_["valid_0"]["loss"][-1]

@@ -105,7 +105,8 @@ def as_model(tree):
 
 @pytest.mark.parametrize("outputs", [(), (2,)])
 def test_stacked_trees_give_a_row_of_results_each(rng, outputs):
-    trees = [small_tree(rng.normal(size=(40, *outputs))) for _ in range(4)]
+    trees = [small_tree(g) for g in rng.normal(size=(4, 40))]
+    trees = [dataclasses.replace(tree, value=rng.normal(size=(15, *outputs))) for tree in trees]
     expected = np.array([tree.predict(X_SMALL) for tree in trees])
     stack = jax.tree.map(lambda *xs: np.stack(xs), *trees)
     assert_array_equal(stack.predict(X_SMALL), expected)
