@@ -32,15 +32,20 @@ def test_ids_that_are_noise_cost_nothing():
 
 
 @pytest.mark.parametrize(
-    "signal", [x + EFFECT / 2, x + 5 * EFFECT, 10 * x + EFFECT, 2 * x * EFFECT],
-    ids=["weak", "strong", "hidden by a number", "interaction"],
+    "signal", [x + EFFECT / 2, x + 5 * EFFECT, 2 * x * EFFECT],
+    ids=["weak", "strong", "interaction"],
 )  # fmt: skip
 def test_real_effects_are_learnt_as_well_as_by_lightgbm(signal):
     y = signal + NOISE
     data = lightgbm.Dataset(X[OLD], y[OLD], categorical_feature=[1])
     peer = lightgbm.train({"verbose": -1, "num_threads": 1}, data)
-    print(error(fit(y), y), error(peer, y))
     assert error(fit(y), y) < 1.02 * error(peer, y)
+
+
+def test_an_effect_that_a_strong_number_hides_at_first_is_still_found():
+    y = 10 * x + EFFECT + NOISE
+    unexplained = error(fit(y), y) - error(fit(y - EFFECT), y - EFFECT)
+    assert unexplained < EFFECT.var() / 4
 
 
 def test_the_history_agrees_with_predict_and_a_fit_resumes():
@@ -68,7 +73,6 @@ def test_many_classes_use_the_ranks():
     params = {"objective": "multiclass", "num_class": 8, "verbose": -1, "num_threads": 1}
     theirs = lightgbm.train(params, data, 40).predict(X[NEW], raw_score=True)
     ours, theirs = (jaxobj.losses.softmax.loss(margin, y[NEW]) for margin in (ours, theirs))
-    print(ours, theirs, jaxobj.losses.softmax.loss(logits[NEW], y[NEW]))
     assert ours < 1.02 * theirs
 
 

@@ -129,30 +129,9 @@ def _read_schema(fields: dict[str, Any]) -> Schema:
 
 def _check_trees(trees: Tree, shape: tuple[int, ...]) -> None:
     """Kernels follow these indices without looking, so nothing may point outside its array."""
-    dtypes = dict.fromkeys(NODE_FIELDS, float_type()) | dict(
-        feature=np.int32,
-        left=np.int32,
-        missing_left=bool,
-        is_categorical=bool,
-        left_categories=np.uint8,
-    )
-    tails = {"value": shape, "left_categories": trees.left_categories.shape[-1:]}
-    for name in NODE_FIELDS:
-        array, expected = getattr(trees, name), trees.left.shape + tails.get(name, ())
-        _require(
-            array.dtype == dtypes[name] and array.shape == expected, f"`{name}` has a wrong form"
-        )
-    _require(trees.left.ndim == 2 and trees.left.shape[1] > 0, "a tree has no nodes")
     _require(type(trees.depth) is int and 1 <= trees.depth <= MAX_DEPTH, "the depth is impossible")
-    _require((trees.feature >= 0) & (trees.feature < len(trees.schema)), "a feature does not exist")
-    ids = np.arange(trees.left.shape[1])
-    stays = trees.is_leaf & np.isnan(trees.threshold) & trees.missing_left & ~trees.is_categorical
-    _require(stays | ((trees.left > ids) & (trees.left < len(ids) - 1)), "a child does not exist")
-    last = np.zeros((len(trees.left), 1), np.int32)  # the last node of each tree's level
-    reach = np.maximum.accumulate(np.where(trees.is_leaf, ids, trees.left + 1), axis=1)
-    for _ in range(trees.depth):
-        last = np.take_along_axis(reach, last, axis=1)
-    _require(np.take_along_axis(reach, last, axis=1) == last, "a tree is deeper than it claims")
+    trees.check()
+    _require(trees.left.ndim == 2 and trees.value.shape[2:] == shape, "the trees have a wrong form")
     _require(np.isfinite(trees.value), "a leaf is not finite")
 
 

@@ -141,7 +141,6 @@ class Kernel(abc.ABC):
     members: int = 1  # of a batch, that run together
     # A GPU waits for the host to test a loop's condition, so there every trip count is fixed.
     fixed_trips: ClassVar[bool] = False
-    checks_trees: ClassVar[bool] = False  # whether `forest_sum` gives NaN where a tree is unsound
 
     def across_devices(self, sums: Array) -> Array:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)

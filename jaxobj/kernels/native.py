@@ -30,8 +30,6 @@ def _integers(*values: Any) -> Array:
 
 
 class NativeKernel(Kernel):
-    checks_trees = True
-
     def histograms(
         self,
         codes: Codes,

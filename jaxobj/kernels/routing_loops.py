@@ -166,48 +166,21 @@ def goes_right(
 
 
 @register_jitable
-def _is_sound(
-    node: int, nodes: int, features: int, feature: int, threshold: float, missing_left: Any,
-    left: int, is_categorical: Any,
-) -> Any:  # fmt: skip
-    """Whether a node keeps the rules of `trees/soundness.py`, so that a step from it is safe."""
-    stays = (left == node) & (threshold != threshold) & missing_left & ~is_categorical
-    return (stays | ((left > node) & (left < nodes - 1))) & (feature >= 0) & (feature < features)
-
-
-@register_jitable
-def _are_sound(
-    features: int, feature: Any, threshold: Any, missing_left: Any, left: Any, is_categorical: Any
-) -> bool:
-    is_sound = True
-    for node in range(len(left)):
-        is_sound &= _is_sound(node, len(left), features, feature[node], threshold[node],
-                              missing_left[node], left[node], is_categorical[node])  # fmt: skip
-    return is_sound
-
-
-@register_jitable
 def _step(
     block: Any, at: Any, feature: Any, threshold: Any, missing_left: Any, left: Any,
-    is_categorical: Any, bits: Any, is_checked: bool,
-) -> bool:  # fmt: skip
-    """Move each row of a block one level down a tree. Returns whether that was safe."""
-    is_sound = True
-    for row in range(uint64(0 if is_checked else len(block))):
-        node = at[uint64(row)]
-        is_sound &= _is_sound(node, len(left), block.shape[1], feature[node], threshold[node],
-                              missing_left[node], left[node], is_categorical[node])  # fmt: skip
-    for row in range(uint64(len(block) if is_sound else 0)):
+    is_categorical: Any, bits: Any,
+) -> None:  # fmt: skip
+    """Move each row of a block one level down a tree."""
+    for row in range(uint64(len(block))):
         node = at[uint64(row)]
         value = block[uint64(row), uint32(feature[node])]
         side = goes_right(value, node, threshold, missing_left, is_categorical, bits)
         at[uint64(row)] = left[node] + side
-    return is_sound
 
 
 @register_jitable
 def sum_forest(task: int, tasks: int, arrays: Any) -> None:
-    """Add up each row's leaves. Rows get NaN from a tree that does not take them to one."""
+    """Add up each row's leaves."""
     (
         sizes,
         values,
@@ -225,26 +198,15 @@ def sum_forest(task: int, tasks: int, arrays: Any) -> None:
     first, last = share(task, tasks, min(sizes[2], len(values)))
     if task == 0:
         clear(total[sizes[2] :])
-    # Check every node once or, if the rows will visit fewer, each one that they come to.
-    is_checked = (last - first) * depth > left.shape[1]
-    for t in range(trees if is_checked else 0):
-        is_checked &= _are_sound(
-            values.shape[1], feature[t], threshold[t], missing_left[t], left[t], is_categorical[t]
-        )
     for start in range(first, last, _WALKED_TOGETHER):
         stop = min(last, start + _WALKED_TOGETHER)
         block, sums = values[start:stop], total[start:stop]
         clear(sums)
         for t in range(trees):
             clear(at)
-            is_sound, children = True, left[t]
             for _ in range(depth):
-                is_sound &= _step(block, at, feature[t], threshold[t], missing_left[t], children,
-                                  is_categorical[t], bits[t], is_checked)  # fmt: skip
-            for row in range(uint64(len(block))):
-                is_sound &= children[at[uint64(row)]] == at[uint64(row)]
-            if not is_sound:
-                sums[:] = np.nan
+                _step(block, at, feature[t], threshold[t], missing_left[t], left[t],
+                      is_categorical[t], bits[t])  # fmt: skip
             leaves = leaf_value[t]
             if outputs == 1:
                 for row in range(uint64(len(block))):

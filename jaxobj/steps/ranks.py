@@ -23,7 +23,7 @@ _FEW_CATEGORIES = 16  # cannot memorise much, however few rows they have
 _AMPLE_ROWS = 100  # in a typical category: its own mean is then wrong by 1% of the variance
 _FOLDS = 5
 _MOST_RANKS = 4  # of one column, for a margin with more outputs than that
-_SIGNIFICANT = 2  # standard errors
+_SIGNIFICANT = 5  # standard errors; a weaker rank is mostly noise, and partitions do better
 
 
 class _Column(NamedTuple):

@@ -48,11 +48,7 @@ class Trees(Protocol):
 Walk = Callable[[Trees, Index], Array]
 
 
-def _forest_sum(
-    kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int, is_sound: bool
-) -> Array:
-    if not (is_sound or kernel.checks_trees):
-        forest = poisoned(forest, values.shape[1])
+def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int) -> Array:
     return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
 
 
@@ -69,9 +65,11 @@ def walk(
         return jnp.zeros(shape, values.dtype)
     forest = trees.forest()
     forest = forest._replace(threshold=jax.lax.stop_gradient(forest.threshold))
+    if not is_sound:
+        forest = poisoned(forest, values.shape[1])
     return on_kernel(
         _forest_sum, jax.lax.stop_gradient(values), forest, rows, count, depth=trees.depth,
-        is_sound=is_sound, shards=shards, in_rows=(0, None, None, None), out_rows=0,
+        shards=shards, in_rows=(0, None, None, None), out_rows=0,
         footprint=footprints.of_walking(len(values), len(forest.left), forest.value.shape[2]),
     ).reshape(shape)  # fmt: skip
 

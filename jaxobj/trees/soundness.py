@@ -83,7 +83,14 @@ def require_sound(forest: Forest, features: int, depth: int) -> None:
 
 
 def poisoned(forest: Forest, features: int) -> Forest:
-    """For indices that are traced: NaN throughout an unsound tree, and wherever no leaf is."""
-    is_broken = jnp.any(jnp.stack(list(_faults(forest, features).values())).any(0), 1)
-    is_kept = _is_leaf(forest.left)[1] & ~is_broken[:, None]
-    return forest._replace(value=jnp.where(is_kept[..., None], forest.value, jnp.nan))
+    """For traced indices. An unsound tree becomes a leaf of NaN, as does any node but a leaf."""
+    is_sound = ~jnp.any(jnp.stack(list(_faults(forest, features).values())).any(0), 1)[:, None]
+    node, is_leaf = _is_leaf(forest.left)
+    return forest._replace(
+        feature=jnp.where(is_sound, forest.feature, 0),
+        threshold=jnp.where(is_sound, forest.threshold, jnp.nan),
+        missing_left=forest.missing_left | ~is_sound,
+        left=jnp.where(is_sound, forest.left, node),
+        is_categorical=forest.is_categorical & is_sound,
+        value=jnp.where((is_leaf & is_sound)[..., None], forest.value, jnp.nan),
+    )
