@@ -22,7 +22,7 @@ def fit(y, sample_weight=ALL, **options):
 
 
 def error(model, y):
-    return np.mean((model.predict(X[NEW]) - y[NEW]) ** 2)
+    return ((model.predict(X[NEW]) - y[NEW]) ** 2).mean()
 
 
 def test_ids_that_are_noise_cost_nothing():
@@ -91,3 +91,28 @@ def test_one_large_code_does_not_widen_the_other_features(rng):
     binned = jaxobj.bin_features(table, categorical=[0])
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(binned)) < 10 * table.nbytes
     assert_array_equal(binned.values()[:, 0], table[:, 0])
+
+
+def test_a_category_that_no_row_has_is_missing_whatever_its_code():
+    column = np.repeat([0, 2, np.nan], [100, 10, 10])[:, None]
+    gradient = np.repeat([0.0, -3, -3], [100, 10, 10])
+    table = np.c_[column, np.arange(120) % 110]  # 100 bins do not fill their last byte
+    options = dict(categorical=[0], max_depth=1, max_bins=100)
+    tree = jaxobj.grow_tree(table, gradient, np.ones(120), **options)
+    unseen = np.c_[[np.nan, 1, 3, 100, 500], np.zeros(5)]
+    assert_allclose(tree.predict(unseen), 60 / 21)
+
+
+def test_ranks_under_jit_and_grad_with_a_monotone_number_and_sampled_columns():
+    y = x + EFFECT / 2 + NOISE
+
+    def trained(binned, rate):
+        options = dict(rounds=8, max_depth=3, monotone=[1, 0], colsample=0.6, key=0)
+        model = jaxobj.fit("squared_error", binned, y[OLD], learning_rate=rate, **options)
+        return error(model, y), model
+
+    (score, model), slope = jax.jit(jax.value_and_grad(trained, 1, has_aux=True))(BINNED, 0.2)
+    assert score < 0.75 * y.var()
+    assert -np.inf < slope < 0  # eight rounds are too few
+    assert model.trees.is_categorical.any()
+    assert np.all(np.diff(model.predict(np.c_[np.sort(x), 0 * x + 7])) >= 0)

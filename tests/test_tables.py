@@ -194,10 +194,28 @@ def test_quantities_kept_as_text_are_not_silently_made_categorical(values, what)
         ["02134", "90210"],
         [*HUNDRED, "7a", "7b"],
         ["?", "-"],
+        ["2008-09", "2009-10", "2011-12"],
     ],
 )
 def test_labels_with_digits_are_categories(values):
     assert learn(column(values))[1].levels == (tuple(sorted(values)),)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [*HUNDRED, "5O"],
+        ["002.02", "013.50"],
+        ["31-01-24", "01.02.24"],
+        ["01/2024", "02/2024"],
+        ["20240101T0000", "20240102T0000"],
+        [*(f"{hour}:30" for hour in range(24)), "closed"],
+        ["99:59:00", "100:01:00"],
+    ],
+)
+def test_quantities_with_a_stray_or_in_a_rare_form_are_not_categories(values):
+    with pytest.raises(ValueError, match="is text that looks like"):
+        learn(column(values))
 
 
 @pytest.mark.parametrize("table", LIBRARIES)

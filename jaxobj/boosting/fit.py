@@ -261,7 +261,8 @@ def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
     require_memory(
         model_bytes, f"{rounds} trees of depth {problem.depth}", "Lower `rounds` or `max_depth`."
     )
-    row_bytes = 12 * len(data) * channels.size / devices
+    copies = 8 * data.shape[1] * bool(problem.to_rank)  # of each row, with ranks and as floats
+    row_bytes = len(data) * (12 * channels.size + copies) / devices
     require_memory(
         row_bytes, "The derivatives", "Use fewer rows or outputs, or a diagonal Hessian."
     )

@@ -267,7 +267,9 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         losses = problem.objective.row_losses(progress.margin(rows), rows)
     loss, rounds = rows.mean_of_weighted(losses), progress.rounds + ~was_stopped
     is_finite = jnp.isfinite(
-        jnp.stack([loss, tree.value.sum(), tree.cover[0], tree.gain.max()])
+        jnp.stack(
+            [rows.mean_of_weighted(end.losses), tree.value.sum(), tree.cover[0], tree.gain.max()]
+        )
     ).all()
     status = first_fault(progress.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))
     progress = dataclasses.replace(

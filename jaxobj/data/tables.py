@@ -20,7 +20,7 @@ from jaxobj.data.columns import (
 )
 from jaxobj.data.kinds import Kind, kind_of
 from jaxobj.data.schema import Schema, declared_categorical
-from jaxobj.data.text import require_labels
+from jaxobj.data.text import are_seasons, require_labels
 
 Table: TypeAlias = nw.DataFrame
 
@@ -54,7 +54,7 @@ def _learn_column(column: Series, is_declared: bool) -> tuple[np.ndarray, Levels
         return numbers, None, kind
     codes, values = factorize(column)
     if not is_labels:
-        parsed = parse_values(values)
+        parsed = None if are_seasons(values) else parse_values(values)
         has_text = any(isinstance(value, str) for value in values)
         if parsed is not None and (not has_text or _are_dates(parsed)):
             numbers, kind = from_values(name, codes, parsed)

@@ -9,13 +9,16 @@ _ANY_DATE = re.compile(
     r"""(?: \d{4} ([-/.]) \d\d? \1 \d\d?
           | \d\d? ([-/.]) \d\d? \2 \d{4}
           | \d\d? / \d\d? / \d\d
+          | [0-3]\d ([-.]) [0-3]\d \3 \d\d
+          | (?: 0\d | 1[0-2] ) / [12]\d{3} | [12]\d{3} / (?: 0\d | 1[0-2] )
+          | \d{8} (?= T\d )
         ) (?: [T,\s] .* )?""",
     re.VERBOSE,
 )
-_CLOCK = re.compile(r"\d\d?:[0-5]\d(?::[0-5]\d)?(?:\.\d+)?")
+_CLOCK = re.compile(r"\d+:[0-5]\d(?::[0-5]\d)?(?:\.\d+)?")
 _NUMBER = re.compile(
     r"""[\s(+\-−$€£¥]*
-        (?! 0\d )  # only codes are padded with zeros
+        (?! 0\d+ (?! [\d.] ) )  # only codes are padded with zeros
         (?: \d+ (?: [.,]\d* )? | [.,]\d+ | inf
           | \d{1,3} (?: ,\d\d )* (?: [.,'’_\s]\d{3} )+ (?: [.,]\d+ )?  # in thousands
         ) (?: e[+-]?\d+ )? [\s)%$€£¥]*""",
@@ -42,6 +45,12 @@ def looks_like_date(text: str) -> bool:
     return bool(_ANY_DATE.fullmatch(text.strip()))
 
 
+def are_seasons(values: list[object]) -> bool:
+    """Whether these are spans such as "2008-09" and "2009-10", which could pass for months."""
+    spans = [text for value in values if _ISO_MONTH.fullmatch(text := str(value).strip())]
+    return len(spans) > 1 and all(int(span[5:]) == (int(span[:4]) + 1) % 100 for span in spans)
+
+
 def is_gap(text: str) -> bool:
     """Whether this is one of the ways in which files write a missing value."""
     return bool(_GAP.fullmatch(text.strip()))
@@ -53,7 +62,8 @@ def _are_quantities(numbers: list[str], others: list[str]) -> bool:
         return bool(numbers)
     if sum(not text.isdigit() for text in numbers) > len(others):  # fractions, money or dates
         return True
-    are_codes = 2 * sum(bool(_CODE.fullmatch(text)) for text in others) > len(others)
+    codes = sum(bool(_CODE.fullmatch(text)) for text in others)
+    are_codes = codes > max(len(others) / 2, 1, len(numbers) / 100)  # and not just typing errors
     return len(numbers) >= max(_MANY_NUMBERS, 3 * len(others)) and not are_codes
 
 
@@ -65,8 +75,9 @@ def require_labels(name: str, values: list[object]) -> None:
     for text in (str(value).strip() for value in values):
         is_number = _NUMBER.fullmatch(text) or _ANY_DATE.fullmatch(text)
         (numbers if is_number else gaps if is_gap(text) else others).append(text)
-    if not numbers and all(map(_CLOCK.fullmatch, others)):  # among others, "6:10" may be a verse
-        numbers, others = others, []
+    clocks = [text for text in others if _CLOCK.fullmatch(text)]
+    if not numbers and len(clocks) > 0.9 * len(others):  # among others, "6:10" may be a verse
+        numbers, others = clocks, [text for text in others if not _CLOCK.fullmatch(text)]
     if not _are_quantities(numbers, others):
         return
     if looks_like_date(numbers[0]):

@@ -24,7 +24,7 @@ class Booster(xgboost.Booster):
         if (schema := self.schema) is not None:
             if (table := as_table(data)) is None:
                 _require_own_codes(schema, data)
-            elif list(map(str, table.columns)) == list(schema.names or ()):
+            elif schema.names and set(schema.names) <= set(map(str, table.columns)):
                 data = _coded_table(table, schema)
         return super().inplace_predict(data, *args, **options)
 
@@ -79,7 +79,9 @@ def _coded(column: nw.Series, schema: Schema, feature: int) -> np.ndarray:
 
 
 def _coded_table(table: Table, schema: Schema) -> np.ndarray:
-    columns = [_coded(table[:, feature], schema, feature) for feature in range(len(schema))]
+    names = list(map(str, table.columns))
+    places = (names.index(schema.label(feature)) for feature in range(len(schema)))
+    columns = [_coded(table[:, place], schema, feature) for feature, place in enumerate(places)]
     return np.stack(columns, axis=1, dtype=np.float32)
 
 

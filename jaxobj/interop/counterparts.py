@@ -14,7 +14,7 @@ _LOG_LINK = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:aft", "survi
 def xgboost_objective(model: Ensemble) -> tuple[dict[str, object], float]:
     """An objective with the model's link, if XGBoost has one, and its prediction at margin 0."""
     link, outputs = model.objective and model.objective.link, model.intercept.size
-    if link in (jax.nn.sigmoid, losses.logistic.link):
+    if link is losses.logistic.link:
         return {"name": "binary:logistic"}, 0.5
     if link in (jax.nn.softmax, losses.softmax.link) and outputs > 1:
         classes = {"num_class": str(outputs)}
@@ -28,6 +28,8 @@ def xgboost_objective(model: Ensemble) -> tuple[dict[str, object], float]:
 
 def _counterpart(objective: Objective) -> dict[str, object] | None:
     """XGBoost's form of the same loss, with which it goes on training."""
+    if not isinstance(getattr(losses, objective.name, None), Objective):
+        return None
     given = {name: str(np.squeeze(value)) for name, value in objective.params.items()}
     noise = {
         "aft_loss_distribution": given.get("noise"),

@@ -80,6 +80,23 @@ def _category_width(data: BinnedData) -> int:
     return max((block.width for block in data.blocks if block.is_categorical), default=0)
 
 
+def with_known_categories(data: BinnedData, root: Histograms, search: Search) -> Search:
+    """A category that no row has is a missing value, whether or not it has a code."""
+    if not data.has_missing or not data.is_categorical.any():
+        return search  # then missing values follow the heavier child too
+    is_known = jnp.zeros((data.is_categorical.sum(), data.bins), bool)
+    for index, block in enumerate(data.blocks):
+        if block.is_categorical:
+            sums = jnp.diff(root.running(1, index)[0], prepend=0).astype(search.dtype)
+            at = _among_categorical(data)[list(block.features)]
+            is_known = is_known.at[at, : block.width].set(search.has_rows(sums))
+    return dataclasses.replace(search, is_known=is_known)
+
+
+def _among_categorical(data: BinnedData) -> np.ndarray:
+    return np.cumsum(data.is_categorical) - 1
+
+
 def no_picks(data: BinnedData, search: Search, nodes: int) -> tuple[Pick, Array]:
     """Room for what `pick_binned` returns."""
     number, sides = (
@@ -132,6 +149,9 @@ def describe_binned(
         keys = jnp.pad(keys, ((0, 0), (0, edges.shape[1] - keys.shape[1])), constant_values=jnp.nan)
         is_heavier = choice.cover[:, :1] > choice.cover[:, 1:2]  # for categories that are absent
         by_key = jnp.where(jnp.isnan(keys), is_heavier, keys < threshold)
+        if search.is_known is not None:
+            is_known = search.is_known[jnp.asarray(_among_categorical(data))[choice.feature]]
+            by_key = jnp.where(is_known | ~jnp.isnan(keys), by_key, choice.missing_left[:, None])
         goes_left = jnp.where(is_categorical[:, None], by_key, goes_left)
         choice = choice._replace(threshold=jnp.where(is_categorical, jnp.nan, choice.threshold))
     return choice, jnp.where(jnp.isnan(edges), choice.missing_left[:, None], goes_left)

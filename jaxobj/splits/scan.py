@@ -61,6 +61,7 @@ class Search:
     bounds: Bounds | None = None
     monotone: Array | None = None  # [features]: −1, 0 or 1
     is_usable: Array | None = None  # [features]
+    is_known: Array | None = None  # [categorical features, bins]: whether the root has rows there
     luck: Array | None = None  # [features]: the gain that each category adds by chance
 
     @property

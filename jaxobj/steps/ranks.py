@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._core.pytree import is_traced
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.steps.held_back import folds_by_place
@@ -43,10 +44,12 @@ def _is_thin(categories: Array | np.ndarray, rows: Array | int) -> Array | np.nd
 def columns_to_rank(data: BinnedData, rows: Rows) -> tuple[int, ...]:
     """Those that may prove thin, so far as that can be known before compiling."""
     most = data.layout.spans()[1] * data.is_categorical
-    if data.categories is None or isinstance(data.categories, jax.core.Tracer):
+    if data.categories is None or is_traced(data.categories):
         return tuple(np.flatnonzero(_is_thin(most, 0)).tolist())
     most = jax.device_get(data.categories) + 1  # the missing values are one more
-    return tuple(np.flatnonzero(_is_thin(most, len(rows) if rows.weight is None else 0)).tolist())
+    weight = jax.device_get(rows.weight) if not is_traced(rows.weight) else np.zeros(0)
+    counted = len(rows) if weight is None else int(np.count_nonzero(weight))
+    return tuple(np.flatnonzero(_is_thin(most, counted)).tolist())
 
 
 def _main_directions(rows: Rows, codes: Array, width: int, g: Array) -> Array:
@@ -85,8 +88,9 @@ def _rank(weight: Array, weight_squares: Array, total: Array, squares: Array) ->
     is_telling = (total * others).sum() > _SIGNIFICANT * jnp.sqrt(2 * (squares * others**2).sum())
 
     ordered = jnp.sort(jnp.where(is_present, means, jnp.inf))
-    above = jnp.maximum(1, jnp.arange(1, RANK_BINS - 1) * is_present.sum() // (RANK_BINS - 1))
-    edges = (ordered[above - 1] + ordered[above]) / 2
+    places = jnp.arange(1, RANK_BINS - 1) * is_present.sum() // (RANK_BINS - 1)
+    above = jnp.searchsorted(ordered, ordered[places])  # no edge may fall between equal means
+    edges = jnp.where(above > 0, (ordered[above - 1] + ordered[above]) / 2, -jnp.inf)
     means = jnp.where(is_present, means, means[0])  # an unseen category is a missing value
     bins = 1 + jnp.searchsorted(edges, jnp.concatenate([others, means[None]]), side="right")
     return bins[:-1].astype(np.uint8), bins[-1].astype(np.uint8), is_telling

@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Histograms, Index, Kernel, Level
-from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned
+from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned, with_known_categories
 from jaxobj.splits.newton import Bounds
 from jaxobj.splits.scan import Choice, Pick, Search
 from jaxobj.splits.stats import Stats
 from jaxobj.trees.monotone import child_bounds, unbounded
-from jaxobj.trees.tree import Tree
+from jaxobj.trees.tree import Tree, packed_sets
 
 T = TypeVar("T")
 _SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
@@ -196,7 +196,7 @@ def _as_tree(data: BinnedData, sizes: Sizes, nodes: _Nodes) -> Tree:
         missing_left=choices.missing_left | ~is_split,
         left=left,
         is_categorical=is_categorical,
-        left_categories=jnp.packbits(bits & is_categorical[:, None], axis=1, bitorder="little"),
+        left_categories=packed_sets(bits & is_categorical[:, None]),
         value=by_node(choices.weight),
         gain=jnp.where(is_split, choices.gain, 0),
         cover=by_node(choices.cover),
@@ -225,6 +225,7 @@ def grow(
         data.stored, data.layout, stats, node, roots=1, width=sizes.width, nodes=places
     )
     search = dataclasses.replace(search, noise=histograms.noise(search.dtype))
+    search = with_known_categories(data, histograms, search)
 
     width, run = (1, _unrolled) if kernel.fixed_trips else (sizes.width, _in_a_loop)
     weights = jnp.zeros((width, search.channels.outputs), search.dtype)

@@ -11,7 +11,7 @@ from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.trees.grow import grow_on
-from jaxobj.trees.tree import Tree
+from jaxobj.trees.tree import Tree, packed_sets
 
 RANK_BINS = 256
 
@@ -73,7 +73,7 @@ class Ranked:
             rank >= 0,
             self.of_codes[jnp.maximum(rank, 0)] < tree.threshold[:, None],
         )
-        sets = jnp.packbits(goes_left, axis=1, bitorder="little")
+        sets = packed_sets(goes_left)
         return dataclasses.replace(
             tree,
             feature=jnp.asarray(self._sources)[tree.feature],

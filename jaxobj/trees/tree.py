@@ -148,6 +148,12 @@ class Tree:
         return lax.fori_loop(0, self.depth, up, at_leaves)
 
 
+def packed_sets(goes_left: Array) -> Array:
+    """`[nodes, bins]` flags as `left_categories`. Spare bits follow the missing values."""
+    spare = jnp.repeat(goes_left[:, :1], -goes_left.shape[1] % 8, axis=1)
+    return jnp.packbits(jnp.hstack([goes_left, spare]), axis=1, bitorder="little")
+
+
 def _leaf_values(tree: Tree, walk: Walk, offset: Array | None) -> Array:
     if tree.left.ndim > 1:  # the rows stay first, since they come in batches
         return jax.vmap(lambda one: _leaf_values(one, walk, offset), out_axes=1)(tree)
