@@ -271,6 +271,8 @@ def _declared_order(y: Any) -> list[object] | None:
         return y.dtype.categories.tolist()
     column = nw.from_native(y, series_only=True, pass_through=True)
     if isinstance(column, nw.Series) and nw.is_ordered_categorical(column):
+        if isinstance(column.dtype, nw.Enum):
+            return list(column.dtype.categories)
         return column.cat.get_categories().to_list()
     return None
 

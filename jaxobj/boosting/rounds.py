@@ -47,7 +47,7 @@ class Problem:
     shape: tuple[int, ...] = static()  # of one row's margin
     depth: int = static()
     is_auto: bool = static()
-    to_rank: tuple[int, ...] = static()  # columns that may have too many categories
+    to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
