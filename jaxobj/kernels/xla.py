@@ -19,6 +19,7 @@ class XlaKernel(Kernel):
     def scatter(self, codes: Array, layout: Layout, stats: Array, slot: Array, slots: int) -> Array:
         """`[slots, flat bins, channels]` sums of the rows whose `slot` is not negative."""
         rows, features = codes.shape
+        slot = lax.optimization_barrier(slot)  # or JAX 0.10.0 lists a root's rows while it compiles
         chunk, (wanted, count) = min(rows, max(1, _CHUNK // features)), listed(slot >= 0)
 
         def add_chunk(index: Array, sums: Array) -> Array:
