@@ -103,21 +103,23 @@ class BinnedData:
     def is_categorical(self) -> np.ndarray:
         return _is_categorical(self.blocks)
 
-    def _lower_edge(self, features: Array, codes: Array) -> Array:
-        edges = jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
-        edge = edges.at[features, codes].get(mode="fill")
+    def _with_categories(self, edges: Array, features: Array, codes: Array) -> Array:
         if self.categories is None:
-            return edge
+            return edges
         is_known = (codes > 0) & (codes <= self.categories[features])
-        return jnp.where(is_known, codes.astype(edge.dtype) - 1, edge)
+        return jnp.where(is_known, codes.astype(edges.dtype) - 1, edges)
 
     def lower_edges(self, features: Array) -> Array:
         """`[features, bins]`: the least value in each bin; NaN for the missing and unused ones."""
-        return self._lower_edge(features[:, None], jnp.arange(self.bins)[None])
+        padding = (0, 0), (1, self.bins - self.thresholds.shape[1])
+        edges = jnp.pad(self.thresholds[features][:, :-1], padding, constant_values=jnp.nan)
+        return self._with_categories(edges, features[:, None], jnp.arange(self.bins)[None])
 
     def values(self) -> Array:
         """For each cell, a value that falls in its bin."""
-        return self._lower_edge(jnp.arange(self.shape[1])[None], self.codes.astype(jnp.int32))
+        features, codes = jnp.arange(self.shape[1])[None], self.codes.astype(jnp.int32)
+        edges = jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
+        return self._with_categories(edges.at[features, codes].get(mode="fill"), features, codes)
 
     def with_columns(self, codes: Array, bins: int) -> "BinnedData":
         """With more numeric columns, whose values are their `[rows, columns]` codes."""

@@ -67,10 +67,13 @@ class Leaves:
         trees = self._trees(self.learning_rate * weight)
         return Position.at(self.objective, self.rows, self.start.intercept, trees)
 
-    def is_uphill(self, end: Position) -> Array:
-        """Which leaves would leave the loss higher, beyond rounding."""
+    def is_uphill(self, end: Position, g: Array | None = None) -> Array:
+        """Which leaves would raise the loss, beyond its rounding and, given `g`, the margin's."""
         before = self.start.losses
-        rise = end.losses - before - 64 * np.finfo(before.dtype).eps * abs(before)
+        size = 64 * abs(before)
+        if g is not None:
+            size += abs(g * self.start.margin(self.rows)).reshape(len(g), -1).sum(1)
+        rise = end.losses - before - np.finfo(before.dtype).eps * size
         rise = self.sums(Rows(None, self.drawn).weighted(rise))
         return ~(self.objective.leaf_losses(rise)[:, 0] <= 0)
 

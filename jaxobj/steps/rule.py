@@ -94,7 +94,9 @@ def plain_step(at: Round, plan: Plan) -> Step:
     )
     leaves = at.leaves(shape.g, shape.h, _in_units(at.rules, plan.look, shape))
     end = leaves.after(leaves.tree.value)
-    return Step(leaves.tree, end, (~shape.is_true | leaves.is_uphill(end).any()).astype(jnp.int8))
+    return Step(
+        leaves.tree, end, (~shape.is_true | leaves.is_uphill(end, shape.g).any()).astype(jnp.int8)
+    )
 
 
 def auto_step(at: Round, plan: Plan) -> Step:
@@ -106,7 +108,7 @@ def auto_step(at: Round, plan: Plan) -> Step:
         g, h = (jnp.where(along_rows(plan.is_held, x), 0, x) for x in (g, h))
     leaves = at.leaves(g, h, rules)
     tree, end = leaves.tree, leaves.after(leaves.tree.value)
-    is_searched = ~shape.is_true | Leaves.is_uphill(*lax.stop_gradient((leaves, end)))
+    is_searched = ~shape.is_true | Leaves.is_uphill(*lax.stop_gradient((leaves, end, shape.g)))
 
     def search() -> tuple[Array, Position]:
         own = leaves
