@@ -340,10 +340,8 @@ def bin_values(
         counts = np.full(len(listed), max_bins - 1) if is_traced(counts) else jax.device_get(counts)
         needed[listed] = counts + 1
     blocks = _blocks(needed, schema, max_bins)
-    width, is_categorical = (
-        2 if blocks[0].is_categorical else blocks[0].width,
-        _is_categorical(blocks),
-    )
+    is_categorical = _is_categorical(blocks)
+    width = 2 if blocks[0].is_categorical else blocks[0].width
     thresholds = xp.where(is_categorical[:, None], np.nan, thresholds[:, :width])
     categories = None if counts is None else (is_categorical * (needed - 1)).astype(np.int32)
     return _binned(values, jax.device_put((thresholds, categories)), blocks, schema, status)

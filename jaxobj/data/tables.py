@@ -82,7 +82,7 @@ def learn_table(table: Table, categorical: Columns | None) -> tuple[np.ndarray, 
     return _matrix(list(columns)), Schema(names, is_categorical, levels, (0,) * len(names), kinds)
 
 
-def _matching_columns(table: Table, schema: Schema) -> list[Series]:
+def matching_columns(table: Table, schema: Schema) -> list[Series]:
     columns = list(table.iter_columns())
     if schema.names is not None:
         by_name = dict(zip(_names(table), columns, strict=True))
@@ -94,16 +94,18 @@ def _matching_columns(table: Table, schema: Schema) -> list[Series]:
     return [in_common_type(column) for column in columns]
 
 
+def match_column(column: Series, schema: Schema, feature: int) -> np.ndarray:
+    """One feature's numbers, or its categories' codes. `column` is `in_common_type`."""
+    levels, kind = schema.levels[feature], schema.kind(feature)
+    if levels is None:
+        return read_quantities(column, kind)[0]
+    return encode(column.name, *factorize(column), levels, kind)
+
+
 def match_table(table: Table, schema: Schema) -> np.ndarray:
     """New rows: columns are matched by name, and categories by value."""
-
-    def match(feature: int, column: Series) -> np.ndarray:
-        levels, kind = schema.levels[feature], schema.kind(feature)
-        if levels is None:
-            return read_quantities(column, kind)[0]
-        return encode(column.name, *factorize(column), levels, kind)
-
-    return _matrix([match(*pair) for pair in enumerate(_matching_columns(table, schema))])
+    columns = enumerate(matching_columns(table, schema))
+    return _matrix([match_column(column, schema, feature) for feature, column in columns])
 
 
 def extend_schema(table: Table, schema: Schema) -> Schema:
@@ -117,6 +119,6 @@ def extend_schema(table: Table, schema: Schema) -> Schema:
         kind = category_kind(values) if kind == "empty" else kind
         return with_new_levels(column.name, values, levels, kind), kind
 
-    extended = [extend(*pair) for pair in enumerate(_matching_columns(table, schema))]
+    extended = [extend(*pair) for pair in enumerate(matching_columns(table, schema))]
     levels, kinds = zip(*extended, strict=True)
     return dataclasses.replace(schema, levels=levels, kinds=schema.kinds and kinds)

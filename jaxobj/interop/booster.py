@@ -5,15 +5,16 @@ file lacks, even one that no row has. A model records neither, so they are settl
 """
 
 import contextlib
-import dataclasses
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import xgboost
+from narwhals import Series
 
+from jaxobj.data.columns import in_common_type
 from jaxobj.data.schema import Schema
-from jaxobj.data.tables import Table, as_table, match_table
+from jaxobj.data.tables import Table, as_table, match_column, matching_columns
 from jaxobj.interop import categories
 
 
@@ -65,23 +66,20 @@ def _require_own_code(schema: Schema, feature: int, data: object) -> None:
         )
 
 
-def _coded(column: nw.Series, schema: Schema, feature: int) -> np.ndarray:
+def _coded(column: Series, schema: Schema, feature: int) -> np.ndarray:
     """One column as XGBoost's trees take it. An unseen category is missing."""
     levels = schema.levels[feature]
     if levels is None and column.dtype.is_numeric():
         return column.cast(nw.Float64).to_numpy()
-    fields: dict[str, Any] = {f.name: getattr(schema, f.name) for f in dataclasses.fields(schema)}
-    own = Schema(**{name: values and (values[feature],) for name, values in fields.items()})
-    values = match_table(column.alias(schema.label(feature)).to_frame(), own)[:, 0]
+    values = match_column(column, schema, feature)
     if levels is None:
         return values
     return np.append(categories.codes(levels), np.nan)[np.nan_to_num(values, nan=-1).astype(int)]
 
 
 def _coded_table(table: Table, schema: Schema) -> np.ndarray:
-    names = list(map(str, table.columns))
-    places = (names.index(schema.label(feature)) for feature in range(len(schema)))
-    columns = [_coded(table[:, place], schema, feature) for feature, place in enumerate(places)]
+    matched = enumerate(matching_columns(table, schema))
+    columns = [_coded(column, schema, feature) for feature, column in matched]
     return np.stack(columns, axis=1, dtype=np.float32)
 
 
@@ -92,7 +90,8 @@ def _coded_matrix(data: xgboost.DMatrix, schema: Schema) -> xgboost.DMatrix:
             _require_own_code(schema, feature, data)
             continue
         categories.require_readable(names.to_pylist(), schema.label(feature), xgboost.__version__)
-        codes = _coded(nw.new_series("", names, backend="pyarrow"), schema, feature)
+        column = nw.new_series(schema.label(feature), names, backend="pyarrow")
+        codes = _coded(in_common_type(column), schema, feature)
         own = cells.indices == feature
         cells.data[own] = codes[cells.data[own].astype(int)]
     offset = data.get_base_margin()

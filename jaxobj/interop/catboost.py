@@ -15,13 +15,13 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
-import narwhals.stable.v2 as nw
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxobj._core.arrays import float_type
 from jaxobj._core.extras import require
 from jaxobj._core.types import Labels, Numbers, PyTree
+from jaxobj.data.columns import CATEGORY_TYPES
 from jaxobj.data.rows import Rows
 from jaxobj.data.tables import as_table
 from jaxobj.interop import derivatives
@@ -233,7 +233,7 @@ def _category_columns(X: Numbers) -> list[int]:
     if (table := as_table(X)) is None:
         return []
     types = enumerate(table.schema.dtypes())
-    return [index for index, dtype in types if dtype in (nw.Categorical, nw.Enum)]
+    return [index for index, dtype in types if dtype in CATEGORY_TYPES]
 
 
 def _learning_rate(objective: LossLike, rows: int, rounds: int) -> float:

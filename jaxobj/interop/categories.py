@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from jaxobj._core.types import Category
+from jaxobj.data.categories import Levels
 from jaxobj.data.schema import Schema
 
 _INT64_CATEGORIES = 15  # XGBoost's tag for the type
 # Enough for postal codes. Each split holds a bit for every code up to its largest.
 OWN_CODES = 2**17
-
-Levels = tuple[Category, ...]
 
 
 def release(version: str) -> tuple[int, ...]:

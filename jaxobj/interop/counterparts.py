@@ -9,6 +9,18 @@ from jaxobj.boosting.ensemble import Ensemble
 from jaxobj.objectives.objective import Objective
 
 _LOG_LINK = ("count:poisson", "reg:gamma", "reg:tweedie", "survival:aft", "survival:cox")
+_NAMES = {
+    losses.poisson.function: "count:poisson",
+    losses.gamma.function: "reg:gamma",
+    losses.tweedie.function: "reg:tweedie",
+    losses.aft.function: "survival:aft",
+    losses.cox.function: "survival:cox",
+    losses.absolute.function: "reg:absoluteerror",
+    losses.quantile.function: "reg:quantileerror",
+    losses.pseudo_huber.function: "reg:pseudohubererror",
+    losses.pairwise_logistic.function: "rank:pairwise",
+    losses.lambdarank.function: "rank:ndcg",
+}
 
 
 def xgboost_objective(model: Ensemble) -> tuple[dict[str, object], float]:
@@ -28,38 +40,18 @@ def xgboost_objective(model: Ensemble) -> tuple[dict[str, object], float]:
 
 def _counterpart(objective: Objective) -> dict[str, object] | None:
     """XGBoost's form of the same loss, with which it goes on training."""
-    if not isinstance(getattr(losses, objective.name, None), Objective):
+    if (name := _NAMES.get(objective.function)) is None:
         return None
-    given = {name: str(np.squeeze(value)) for name, value in objective.params.items()}
+    given = {key: str(np.squeeze(value)) for key, value in objective.params.items()}
     noise = {
         "aft_loss_distribution": given.get("noise"),
         "aft_loss_distribution_scale": given.get("scale"),
     }
-    known: list[tuple[Objective, str, dict[str, object]]] = [
-        (losses.poisson, "count:poisson", {"poisson_regression_param": {"max_delta_step": "0.7"}}),
-        (losses.gamma, "reg:gamma", {}),
-        (
-            losses.tweedie,
-            "reg:tweedie",
-            {"tweedie_regression_param": {"tweedie_variance_power": given.get("power")}},
-        ),
-        (losses.aft, "survival:aft", {"aft_loss_param": noise}),
-        (losses.cox, "survival:cox", {}),
-        (losses.absolute, "reg:absoluteerror", {}),
-        (
-            losses.quantile,
-            "reg:quantileerror",
-            {"quantile_loss_param": {"quantile_alpha": given.get("tau")}},
-        ),
-        (
-            losses.pseudo_huber,
-            "reg:pseudohubererror",
-            {"pseudo_huber_param": {"huber_slope": given.get("delta")}},
-        ),
-        (losses.pairwise_logistic, "rank:pairwise", {}),
-        (losses.lambdarank, "rank:ndcg", {}),
-    ]
-    for loss, name, parameters in known:
-        if objective.function is loss.function:
-            return {"name": name, **parameters}
-    return None
+    parameters: dict[str, dict[str, object]] = {
+        "count:poisson": {"poisson_regression_param": {"max_delta_step": "0.7"}},
+        "reg:tweedie": {"tweedie_regression_param": {"tweedie_variance_power": given.get("power")}},
+        "survival:aft": {"aft_loss_param": noise},
+        "reg:quantileerror": {"quantile_loss_param": {"quantile_alpha": given.get("tau")}},
+        "reg:pseudohubererror": {"pseudo_huber_param": {"huber_slope": given.get("delta")}},
+    }
+    return {"name": name, **parameters.get(name, {})}

@@ -30,14 +30,15 @@ class Ranked:
 
     @classmethod
     def of(
-        cls, data: BinnedData, columns: tuple[int, ...], of_rows: Array, *tables: Array
-    ) -> "Ranked":
+        cls, data: BinnedData, columns: tuple[int, ...], of_rows: Array, of_codes: Array,
+        is_telling: Array, is_present: Array, is_thin: Array,
+    ) -> "Ranked":  # fmt: skip
         """Each array's first axis is the columns, and that of a column's ranks follows."""
         of_rows, of_codes, is_telling = (
-            x.reshape(-1, *x.shape[2:]) for x in (of_rows, *tables[:2])
+            x.reshape(-1, *x.shape[2:]) for x in (of_rows, of_codes, is_telling)
         )
         wider = data.with_columns(with_rows_on(data.shards, of_rows.T), RANK_BINS)
-        return cls(wider, columns, of_codes, is_telling, tables[2], tables[3], data.values())
+        return cls(wider, columns, of_codes, is_telling, is_present, is_thin, data.values())
 
     @property
     def _features(self) -> int:
