@@ -143,8 +143,9 @@ def _with_spare_columns(values: EitherArray, schema: Schema) -> tuple[np.ndarray
 class BoostedRegressor(RegressorMixin, _Boosted):
     """Gradient boosting on any loss; by default, squared error.
 
-    The options are those of `jaxobj.fit`, with `random_state` for `key`. `model_` is the fitted
-    `jaxobj.Model`. `y` may be a table of named columns, which folds are cut from along with `X`.
+    The options are those of `jaxobj.fit`, but for `progress`, with `random_state` for `key`.
+    `model_` is the fitted `jaxobj.Model`. `y` may be a table of named columns, which folds are
+    cut from along with `X`.
     """
 
     def __sklearn_tags__(self) -> Tags:
@@ -188,7 +189,7 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
 
     The loss sees a class's position in `order_`, and one margin for two classes or else one for
     each. Its link must give probabilities; without a link, the margins are taken to be logits.
-    The options are those of `jaxobj.fit`, with `random_state` for `key`.
+    The options are those of `jaxobj.fit`, but for `progress`, with `random_state` for `key`.
 
     `classes_` is sorted, as scikit-learn's scores assume. So is `order_`, except that it follows an
     ordered categorical of three or more classes when the loss is not softmax.
@@ -269,6 +270,8 @@ def _declared_order(y: Any) -> list[object] | None:
         y = table[:, 0].to_native()
     if getattr(getattr(y, "dtype", None), "ordered", False):  # pandas, in a series or not
         return y.dtype.categories.tolist()
+    if getattr(getattr(y, "type", None), "ordered", False) and hasattr(y, "dictionary"):  # Arrow
+        return y.dictionary.to_pylist()
     column = nw.from_native(y, series_only=True, pass_through=True)
     if isinstance(column, nw.Series) and nw.is_ordered_categorical(column):
         if isinstance(column.dtype, nw.Enum):

@@ -64,6 +64,24 @@ def test_rows_of_weight_zero_reach_no_statistics_under_vmap():
         assert_allclose(models[index].predict(X), fit(y, weight, rounds=10).predict(X), atol=1e-5)
 
 
+def test_weights_given_to_a_step_keep_rows_out_of_the_ranks():
+    y, weight = x + EFFECT / 2 + NOISE, 1.0 * (np.arange(ROWS) % 2)
+    predictions = []
+    for labels in (y[OLD], np.where(weight > 0, y[OLD], y[OLD][::-1][np.arange(ROWS) - 1])):
+        state = jaxobj.init("squared_error", BINNED, labels, rounds=5)
+        for _ in range(5):
+            state = jaxobj.step(state, sample_weight=weight)
+        predictions.append(state.model().predict(X))
+    assert_allclose(*predictions, atol=1e-4)
+
+
+def test_a_few_odd_blanks_do_not_decide_for_every_new_category():
+    y, table = x + EFFECT + NOISE, X[OLD].copy()
+    table[:3, 1], y[:3] = np.nan, y[:3] + 6
+    model = jaxobj.fit("squared_error", table, y[OLD], categorical=[1])
+    assert abs(model.predict(np.c_[x, 0 * x + IDS]).mean() - y.mean()) < 0.3
+
+
 def test_many_classes_use_the_ranks():
     gumbel = np.random.default_rng(1).gumbel(size=(2 * ROWS, 8))
     logits = 2 * EFFECTS[ID, :2] @ EFFECTS[:2] + x[:, None] * EFFECTS[3]

@@ -114,6 +114,13 @@ def test_unused_and_unseen_categories_are_read_as_the_model_reads_them(either, t
     assert_same(booster.inplace_predict(X, predict_type="margin", base_margin=offset), expected)
 
 
+def test_numbers_that_come_as_categories_are_still_numbers(model, table):
+    X = table[0].assign(age=10 * table[0].age.fillna(0).round().astype(int))
+    boxed, booster = X.astype({"age": "category"}), model.to_xgboost()
+    assert_same(booster.inplace_predict(boxed), model.margin(X))
+    assert_same(booster.predict(matrix(boxed)), model.margin(X))
+
+
 def test_a_polars_table_with_text_and_integers(model, table):
     X = pl.from_pandas(table[0].astype({"city": "string", "store": int}))
     assert_same(model.to_xgboost().inplace_predict(X), model.margin(table[0]))
@@ -135,7 +142,8 @@ def test_integers_that_cannot_be_codes_need_their_type(model, table):
     stores = (-5, 0, 1, 7, 10**12)
     renamed = with_schema(model, levels=(*model.trees.schema.levels[:2], stores, None))
     X = table[0].assign(store=table[0].store.cat.rename_categories(stores))
-    booster, plain = renamed.to_xgboost(), X.astype({"store": int})
+    with pytest.warns(UserWarning, match="'store'.*saved"):
+        booster, plain = renamed.to_xgboost()[:], X.astype({"store": int})
     assert_same(booster.predict(matrix(X)), model.margin(table[0]))
     assert_same(booster.inplace_predict(plain), model.margin(table[0]))
     for data, name in ((plain, "store"), (plain.assign(city=0), "city")):

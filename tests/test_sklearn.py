@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.exceptions import NotFittedError
@@ -99,7 +100,7 @@ def test_an_ordinal_loss_sees_the_declared_order():
     expected = BoostedClassifier("ordinal", **SMALL).fit(FLOWERS, KINDS).predict_proba(FLOWERS)
     ordered = pd.Categorical(labels, ["tiny", *sizes], ordered=True)
     enum = pl.Series(labels, dtype=pl.Enum(sizes))
-    for y in (ordered, pd.Series(ordered), enum):
+    for y in (ordered, pd.Series(ordered), enum, pa.array(ordered)):
         estimator = BoostedClassifier("ordinal", **SMALL).fit(FLOWERS, y)
         assert list(estimator.order_) == sizes
         np.testing.assert_allclose(estimator.predict_proba(FLOWERS), expected[:, ::-1], rtol=1e-6)

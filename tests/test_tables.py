@@ -353,3 +353,17 @@ def test_categorical_may_be_a_mask(form):
         with pytest.raises(ValueError, match="mask of 2, but `X` has 3 columns"):
             learn(X, form([True, False]))
     assert learn(X, pd.Series(dict(c=True, a=False, b=False)))[1].categorical[2]
+
+
+@pytest.mark.parametrize("form", ["{}.5 kg", "{}°C", "2023-W{}", "1 days 14:{}:08"])
+def test_many_measures_as_text_are_refused(form):
+    with pytest.raises(ValueError, match="'c' is text that looks like"):
+        jaxobj.bin_features(pd.DataFrame({"c": [form.format(i) for i in range(10, 40)]}))
+
+
+@pytest.mark.parametrize("form", ["%Y%m%d", "%d %b %Y"])
+def test_date_categories_in_an_unknown_form_are_not_taken_for_new_ones(form):
+    days = pd.date_range("2024-01-01", periods=10)
+    binned = jaxobj.bin_features(pd.DataFrame({"d": days}), categorical=["d"])
+    with pytest.raises(TypeError, match="'d' held dates"):
+        binned.transform(pd.DataFrame({"d": days.strftime(form)}))

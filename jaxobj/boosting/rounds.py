@@ -170,13 +170,17 @@ def begin(
     return Settled(rows, plan, ranked, validation), progress
 
 
-@jax.jit
-def revise(problem: Problem, progress: Progress, given: Rows) -> tuple[Settled, Progress]:
+@functools.partial(jax.jit, static_argnames="is_reweighted")
+def revise(
+    problem: Problem, progress: Progress, given: Rows, is_reweighted: bool
+) -> tuple[Settled, Progress]:
     """Like `begin`, for a new objective, or for new weights or offsets in the `given` rows."""
     (rows, status), (intercept, trees, _) = _screened(problem, given), progress.position
     status = first_fault(progress.status, status)
-    plan = _plan(problem, _survey(problem.objective, rows.at_constant(intercept), rows))
-    return Settled(rows, plan, problem.ranked, problem.validation), dataclasses.replace(
+    at_intercept = _survey(problem.objective, rows.at_constant(intercept), rows)
+    plan = _plan(problem, at_intercept)
+    ranked = _ranked(problem, at_intercept, plan) if is_reweighted else problem.ranked
+    return Settled(rows, plan, ranked, problem.validation), dataclasses.replace(
         progress,
         position=Position.at(problem.objective, rows, intercept, trees),
         is_stopped=progress.is_stopped | ~status.ok,

@@ -129,7 +129,7 @@ def step(
     changes = {name: value for name, value in changes.items() if value is not None}
     if changes or objective is not None:
         given = dataclasses.replace(given, **with_rows_on(given.shards, changes))
-        revised, progress = revise(problem, progress, given)
+        revised, progress = revise(problem, progress, given, "weight" in changes)
         problem = dataclasses.replace(problem, **revised._asdict())
     progress, records = _step(problem, progress, state._records, run.first, run.rounds)
     raise_if_known(progress.status)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxobj._core.types import Category
 from jaxobj.data.kinds import TIMES, Kind, as_number, in_words, kind_of, mismatch
 from jaxobj.data.schema import MAX_CATEGORIES
-from jaxobj.data.text import looks_like_date, parse_date
+from jaxobj.data.text import has_digits, parse_date
 
 Levels: TypeAlias = tuple[Category, ...]
 
@@ -106,7 +106,7 @@ def _require_same_kind(
     if kind in TIMES:
         for value in (value for value, code in zip(values, codes, strict=True) if code is None):
             found = _meaning(value)
-            is_label = found == "text" and kind != "duration" and not looks_like_date(str(value))
+            is_label = found == "text" and kind != "duration" and not has_digits(str(value))
             if found != kind and not is_label:
                 raise mismatch(name, kind, repr(value) if found == "text" else in_words(found))
         return

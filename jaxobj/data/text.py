@@ -11,11 +11,11 @@ _ANY_DATE = re.compile(
           | \d\d? / \d\d? / \d\d
           | [0-3]\d ([-.]) [0-3]\d \3 \d\d
           | (?: 0\d | 1[0-2] ) / [12]\d{3} | [12]\d{3} / (?: 0\d | 1[0-2] )
-          | \d{8} (?= T\d )
+          | \d{8} (?= T\d ) | [12]\d{3} -W [0-5]\d
         ) (?: [T,\s] .* )?""",
     re.VERBOSE,
 )
-_CLOCK = re.compile(r"\d+:[0-5]\d(?::[0-5]\d)?(?:\.\d+)?")
+_CLOCK = re.compile(r"(?:-?\d+ days?,? \+?)?\d+:[0-5]\d(?::[0-5]\d)?(?:\.\d+)?")
 _NUMBER = re.compile(
     r"""[\s(+\-−$€£¥]*
         (?! 0\d+ (?! [\d.] ) )  # only codes are padded with zeros
@@ -24,6 +24,7 @@ _NUMBER = re.compile(
         ) (?: e[+-]?\d+ )? [\s)%$€£¥]*""",
     re.VERBOSE | re.IGNORECASE,
 )
+_UNIT = re.compile(r"(?<=\d)\s*[^\W\d]+(?:/\w+)?$|(?<=\d)\s*°[CF]?$")
 _CODE = re.compile(r"[A-Za-z]?\d+[A-Za-z]?")  # "007", "207a", "c168"
 _GAP = re.compile(r"[-–—?.*]*|[#<]?n/?a>?|nan|nat|null|none|missing|unknown|\\n", re.IGNORECASE)
 _MANY_NUMBERS = 20  # grades, floors and playing cards are fewer
@@ -41,8 +42,8 @@ def parse_date(text: str, *, or_month: bool = False) -> datetime.datetime | None
         return None
 
 
-def looks_like_date(text: str) -> bool:
-    return bool(_ANY_DATE.fullmatch(text.strip()))
+def has_digits(text: str) -> bool:
+    return any(map(str.isdigit, text))
 
 
 def are_seasons(values: list[object]) -> bool:
@@ -78,9 +79,13 @@ def require_labels(name: str, values: list[object]) -> None:
     clocks = [text for text in others if _CLOCK.fullmatch(text)]
     if not numbers and len(clocks) > 0.9 * len(others):  # among others, "6:10" may be a verse
         numbers, others = clocks, [text for text in others if not _CLOCK.fullmatch(text)]
+    measures = [text for text in others if _NUMBER.fullmatch(_UNIT.sub("", text))]
+    units = {unit.group().strip() for text in measures if (unit := _UNIT.search(text))}
+    if not numbers and len(units) == 1 and len(measures) >= _MANY_NUMBERS:
+        numbers, others = measures, sorted(set(others) - set(measures))
     if not _are_quantities(numbers, others):
         return
-    if looks_like_date(numbers[0]):
+    if _ANY_DATE.fullmatch(numbers[0]):
         what, mend = "dates", "Convert it to dates, or write them all as YYYY-MM-DD"
         others += [text for text in numbers if not parse_date(text) and parse_date(numbers[0])]
     else:

@@ -34,10 +34,16 @@ class Booster(xgboost.Booster):
             if data.get_categories().empty():
                 _require_own_codes(schema, data)
             elif data.num_col() == len(schema):
-                with contextlib.suppress(xgboost.core.XGBoostError):  # most data needs no copy
-                    return super().predict(data, *args, **options)
+                if [kind == "c" for kind in data.feature_types or ()] == list(schema.categorical):
+                    with contextlib.suppress(xgboost.core.XGBoostError):  # most needs no copy
+                        return super().predict(data, *args, **options)
                 data = _coded_matrix(data, schema)
         return super().predict(data, *args, **options)
+
+    def __getitem__(self, rounds: Any) -> xgboost.Booster:
+        part: Any = super().__getitem__(rounds)
+        part.__class__, part.schema = Booster, self.schema
+        return part
 
     def __reduce__(self) -> tuple[object, ...]:
         # A pickle must load where jaxobj is not installed.

@@ -1,5 +1,6 @@
 """A table's categories, as an XGBoost model numbers and names them."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,17 @@ def release(version: str) -> tuple[int, ...]:
 def are_own_codes(levels: Levels) -> bool:
     """XGBoost takes a plain number for a code, so small integers are numbered by themselves."""
     return bool(levels) and all(type(x) is int and 0 <= x < OWN_CODES for x in levels)
+
+
+def warn_of_plain_integers(schema: Schema) -> None:
+    for feature, levels in enumerate(schema.levels):
+        if levels and type(levels[0]) is int and not are_own_codes(levels):
+            warnings.warn(
+                f"Column {schema.label(feature)!r} has integer categories outside 0 to "
+                f"{OWN_CODES - 1:,}. Once this booster is saved or pickled, XGBoost reads it "
+                "rightly only if it has the `category` type.",
+                stacklevel=4,
+            )
 
 
 def codes(levels: Levels) -> np.ndarray:

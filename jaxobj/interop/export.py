@@ -56,8 +56,9 @@ def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
         "gradient_booster": {"name": "gbtree", "model": forest},
     }
     document = bytearray(ubjson.dumps({"learner": learner, "version": [3, 2, 0]}))
-    if not by_value:
+    if category_codes or (not schema.names and not by_value):
         return xgboost.Booster(model_file=document)
+    categories.warn_of_plain_integers(schema)
     from jaxobj.interop import booster  # it imports XGBoost
 
     exported = booster.Booster(model_file=document)

@@ -82,8 +82,10 @@ def _rank(weight: Array, weight_squares: Array, total: Array, squares: Array) ->
     """From `[folds, codes]` sums: the bins without each fold, with all, and `is_telling`."""
     whole = [x.sum(0) for x in (weight, weight_squares, total, squares)]
     prior, is_present = _prior(*whole), whole[0] > 0
+    # New categories share the missing values' rank, so a few blanks must not move it far.
+    prior += _AMPLE_ROWS * whole[1].sum() / whole[0].sum() * (jnp.arange(len(is_present)) == 0)
     means = whole[2] / (whole[0] + prior)
-    others = (whole[2][None] - total) / (whole[0][None] - weight + prior)
+    others = (whole[2][None] - total) / (whole[0][None] - weight + prior[None])
     # A pair of rows counts twice in this covariance, which doubles its variance.
     is_telling = (total * others).sum() > _SIGNIFICANT * jnp.sqrt(2 * (squares * others**2).sum())
 
