@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.extras import require
-from jaxobj._core.types import Columns, EitherArray, Labels, Monotone, Numbers, PyTree
+from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers, PyTree
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.validation import HeldOut
@@ -45,7 +45,8 @@ class _Boosted(BaseEstimator):
     _: dataclasses.KW_ONLY
     rounds: int = 100
     learning_rate: float = 0.1
-    max_depth: int = 6
+    max_depth: int | None = None
+    max_leaves: int | None = None
     max_bins: int = 256
     step: str = "auto"
     reg_lambda: float = 1.0
@@ -53,9 +54,12 @@ class _Boosted(BaseEstimator):
     reg_alpha: float = 0.0
     max_delta_step: float = 0.0
     min_child_weight: float = 1.0
+    min_child_rows: int = 1
     subsample: float = 1.0
     colsample: float = 1.0
+    colsample_node: float = 1.0
     monotone: Monotone | None = None
+    interactions: Interactions | None = None
     categorical: Columns | None = None
     metric: LossLike | Metric | None = None
     patience: int | None = None
@@ -106,11 +110,13 @@ class _Boosted(BaseEstimator):
         padded = schema
         if len(rows) <= _PADDED_ROWS[-1] and not isinstance(objective, Coupled):
             values, y, weight, offset = _with_spare_rows(values, rows)
-        counts_columns = self.colsample != 1 or self.monotone is not None or validation is not None
+        draws_columns = self.colsample != 1 or self.colsample_node != 1
+        counts_columns = draws_columns or self.interactions is not None
+        counts_columns |= self.monotone is not None or validation is not None
         if len(rows) <= _PADDED_ROWS[0] and not counts_columns:
             values, padded = _with_spare_columns(values, schema)
         options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
-        if self.subsample != 1 or self.colsample != 1:
+        if self.subsample != 1 or draws_columns:
             options["key"] = check_random_state(self.random_state).randint(2**31 - 1)
         data = bin_values(values, padded, self.max_bins, weight)
         model = fit(

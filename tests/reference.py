@@ -25,11 +25,14 @@ def score(g, h, reg_lambda=1.0, reg_alpha=0.0, max_delta_step=0.0):
     return -2 * np.sum(G * w + reg_alpha * abs(w) + reg_lambda * w * w / 2) - bend
 
 
-def gain(goes_left, g, h, gamma=0.0, min_child_weight=0.0, **rules):
+def gain(goes_left, g, h, gamma=0.0, min_child_weight=0.0, min_child_rows=1, **rules):
     sides = goes_left, ~goes_left
     for side in sides:
         H = np.sum(h[side], 0, dtype=float)
-        if not side.any() or np.mean(np.diag(H) if H.ndim == 2 else H) < min_child_weight:
+        if (
+            side.sum() < min_child_rows
+            or np.mean(np.diag(H) if H.ndim == 2 else H) < min_child_weight
+        ):
             return -np.inf
     return (sum(score(g[s], h[s], **rules) for s in sides) - score(g, h, **rules)) / 2 - gamma
 

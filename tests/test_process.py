@@ -21,8 +21,9 @@ import jaxobj
 from jaxobj._core import memory
 from jaxobj._core.process import uninterrupted
 from jaxobj.boosting import loop
-from jaxobj.kernels import dispatch, ffi, ffi_layout
-from jaxobj.kernels.native import NativeKernel
+from jaxobj.kernels import dispatch
+from jaxobj.kernels.cpu import ffi, ffi_layout
+from jaxobj.kernels.cpu.kernel import NativeKernel
 from jaxobj.kernels.xla import XlaKernel
 
 X, y = reference.table(60, 3, missing=0)
@@ -174,10 +175,9 @@ def test_the_progress_bar_leaves_compilation_out(monkeypatch, first_search):
     assert re.search("<00:(39|40),", next(bar for bar in bars if " 60/100" in bar))
 
 
-@pytest.mark.parametrize("name", ["intrinsics.py", "ffi_layout.py", "row_loops.py"])
+@pytest.mark.parametrize("name", ["cpu/intrinsics.py", "cpu/fill.py", "formulae.py"])
 def test_a_change_to_any_compiled_source_is_a_new_cache_key(name, tmp_path):
-    for path in Path(ffi.__file__).parent.glob("*.py"):
-        shutil.copy(path, tmp_path)
+    shutil.copytree(Path(ffi.__file__).parents[1], tmp_path, dirs_exist_ok=True)
     assert ffi._source_hash.__wrapped__(tmp_path) == ffi._source_hash()
     (tmp_path / name).write_text("")
     assert ffi._source_hash.__wrapped__(tmp_path) != ffi._source_hash()

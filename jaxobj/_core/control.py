@@ -36,6 +36,16 @@ def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(_in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
 
 
+def take(arrays: T, start: Array | int, count: int) -> T:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, count), arrays)
+
+
+def put(arrays: T, values: T, start: Array | int) -> T:
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), arrays, values
+    )
+
+
 def in_groups(function: Callable[[S], T], arrays: S, most: int) -> T:
     """`function` of at most `most` entries at a time, along the first axis, in and out.
 
@@ -48,12 +58,11 @@ def in_groups(function: Callable[[S], T], arrays: S, most: int) -> T:
     each, function = -(-size // groups), jax.jit(function, inline=True)
 
     def part(start: Array | int) -> T:
-        return function(jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, each), arrays))
+        return function(take(arrays, start, each))
 
     def add_group(index: Array, results: T) -> T:
         start = jnp.minimum(index * each, size - each)
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
-        return jax.tree.map(put, results, part(start))
+        return put(results, part(start), start)
 
     shapes = jax.eval_shape(part, 0)
     empty = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)

@@ -19,7 +19,7 @@ from jaxobj.boosting.model import Model
 from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.boosting.validation import direction_status
 from jaxobj.data.schema import Schema
-from jaxobj.trees.tree import NODE_FIELDS, Tree
+from jaxobj.trees.tree import NODE_FIELDS, Tree, with_true_depth
 
 
 @pytree
@@ -109,6 +109,7 @@ def finish(run: Run, records: Records) -> Model:
         history = _join_history(xp, earlier.history, earlier.rounds, history)
     if problem.patience is not None:
         trees = _up_to_best(xp, trees, progress.best_round)
+    trees = with_true_depth(trees) if problem.limits.sizes.is_best_first else trees
     trees = dataclasses.replace(trees, schema=run.schema)
     if xp is jnp:
         intercept, history = status.poison((intercept, history))

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxobj._core.arrays import float_type, floats, require_rows, scalar, whole_
 from jaxobj._core.memory import require_memory
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import raise_if_known
-from jaxobj._core.types import Columns, EitherArray, Labels, Monotone, Numbers
+from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
@@ -36,9 +36,8 @@ from jaxobj.objectives.objective import Objective
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import Channels
 from jaxobj.steps.ranks import columns_to_rank
-from jaxobj.trees.grow import as_binned, read_depth
-from jaxobj.trees.growth import Sizes
-from jaxobj.trees.monotone import read_monotone
+from jaxobj.trees.grow import as_binned
+from jaxobj.trees.limits import read_key, read_limits, read_share
 from jaxobj.trees.predict import read_rows_to_predict
 
 MAX_ROUNDS = 10**7
@@ -65,7 +64,8 @@ def _read(
     *,
     rounds: int = 100,
     learning_rate: LearningRate = 0.1,
-    max_depth: int = 6,
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
     max_bins: int | None = None,
     sample_weight: Numbers | None = None,
     offset: Numbers | None = None,
@@ -75,10 +75,13 @@ def _read(
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
     min_child_weight: ArrayLike = 1.0,
+    min_child_rows: ArrayLike = 1,
     subsample: ArrayLike = 1.0,
     colsample: ArrayLike = 1.0,
+    colsample_node: ArrayLike = 1.0,
     key: ArrayLike | None = None,
     monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
     categorical: Columns | None = None,
     validation: HeldOut | None = None,
     metric: LossLike | Metric | None = None,
@@ -102,18 +105,24 @@ def _read(
     held_out = None
     if validation is not None:
         held_out = read_validation(validation, metric, objective, data, shape, rows)
+    limits = read_limits(
+        data, channels, max_depth, max_leaves, min_child_rows, monotone, interactions,
+        colsample_node,
+    )  # fmt: skip
+    by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
     problem = Problem(
         objective=objective,
         data=data.anonymous(),
         rows=with_rows_on(data.shards, dataclasses.replace(rows, shards=data.shards)),
         rules=Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight),
         rates=read_rates(learning_rate, init.rounds if init else 0, rounds, shape),
-        monotone=read_monotone(monotone, data.schema, channels.is_full),
-        **_read_sampling(subsample, colsample, key),
+        limits=limits,
+        subsample=by_row,
+        colsample=by_column,
+        key=read_key(key, subsample=by_row, colsample=by_column, colsample_node=limits.node_share),
         validation=held_out,
         patience=None if patience is None else _read_patience(patience),
         shape=shape,
-        depth=read_depth(max_depth, data, channels),
         is_auto=step == "auto",
         to_rank=columns_to_rank(data, rows) if step == "auto" else (),
     )
@@ -148,8 +157,11 @@ def fit(request: _Request) -> Model:
 
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
     - `learning_rate`: a number, one for each output, or a schedule such as Optax's.
+    - `max_depth`: 6 if None. With `max_leaves`, trees grow best first, and None sets no limit.
     - `step`: `"auto"` trains any loss; `"newton"` is the textbook step and nothing else.
     - `subsample`, `colsample`: the share of rows and of features drawn for each tree, from `key`.
+      `colsample_node` is the share of those features drawn for each node.
+    - `interactions`: lists of the features that may meet on a path.
     - `monotone`: −1, 0 or 1 for each feature, as a sequence or as a dict by name or position.
     - `validation`: `(X, y)` or `(X, y, dict(sample_weight=…, offset=…))`, scored after each round.
     - `metric`: an objective, or a function of all the margins and labels. Lower is better.
@@ -232,20 +244,6 @@ def _read_features(
     return data, with_rows_on(data.shards, schema.to_working(values))
 
 
-def _read_sampling(subsample: ArrayLike, colsample: ArrayLike, key: object) -> dict[str, Any]:
-    shares = {
-        name: None if isinstance(share, int | float) and share == 1 else scalar(share, name)
-        for name, share in (("subsample", subsample), ("colsample", colsample))
-    }
-    if all(share is None for share in shares.values()):
-        return {**shares, "key": None}
-    if key is None:
-        raise ValueError("`subsample` and `colsample` need `key=`, such as `jax.random.key(0)`.")
-    if not isinstance(key, int | np.integer | np.ndarray | jax.Array):
-        raise TypeError(f"`key` must be a JAX key or an integer seed, not {key!r}.")
-    return {**shares, "key": jax.random.key(key) if isinstance(key, int | np.integer) else key}
-
-
 def _read_patience(patience: ArrayLike) -> Array:
     if not isinstance(patience, jax.Array):
         patience = whole_number(patience, "patience", 1, MAX_ROUNDS)
@@ -257,9 +255,11 @@ def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
     node_bytes = (
         22 + 4 * channels.outputs + sum(b.width // 8 for b in data.blocks if b.is_categorical)
     )
-    model_bytes = 2 * rounds * Sizes.of(problem.depth, len(data)).nodes * node_bytes
+    sizes = problem.limits.sizes
     require_memory(
-        model_bytes, f"{rounds} trees of depth {problem.depth}", "Lower `rounds` or `max_depth`."
+        2 * rounds * sizes.nodes * node_bytes,
+        f"{rounds} trees of {sizes.leaves} leaves",
+        f"Lower `rounds` or `{'max_leaves' if sizes.is_best_first else 'max_depth'}`.",
     )
     copies = 8 * data.shape[1] * bool(problem.to_rank)  # of each row, with ranks and as floats
     row_bytes = len(data) * (12 * channels.size + copies) / devices

@@ -60,7 +60,7 @@ def scan_rounds(problem: Problem, progress: Progress, rounds: int) -> tuple[Prog
 
 
 def _capacity(problem: Problem) -> int:
-    return max(1, min(_STRETCH_ROUNDS, _STRETCH_NODES >> (problem.depth + 1)))
+    return max(1, min(_STRETCH_ROUNDS, _STRETCH_NODES // (2 * problem.limits.sizes.leaves)))
 
 
 _COMPILER_OPTIONS = {

@@ -24,6 +24,7 @@ from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.survey import Survey
 from jaxobj.trees.grow import grow_on
+from jaxobj.trees.limits import Limits
 from jaxobj.trees.predict import walk
 from jaxobj.trees.ranked import Ranked
 from jaxobj.trees.tree import Tree
@@ -38,14 +39,13 @@ class Problem:
     rows: Rows
     rules: Regularizers
     rates: Rates
-    monotone: Array | None
+    limits: Limits
     subsample: Array | None
     colsample: Array | None
     key: Array | None
     validation: Validation | None
     patience: Array | None
     shape: tuple[int, ...] = static()  # of one row's margin
-    depth: int = static()
     is_auto: bool = static()
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
@@ -58,6 +58,7 @@ class Problem:
         return first_fault(
             self.data.status,
             self.rules.status(is_full),
+            self.limits.status(),
             flag(Fault.LEARNING_RATE, ~self.rates.are_valid | self.rates.is_zero),
             *(flag(fault, ~((s > 0) & (s <= 1))) for fault, s in shares if s is not None),
         )
@@ -188,11 +189,11 @@ def revise(
     )
 
 
-def _draw(problem: Problem, index: Array) -> tuple[Array | None, Array | None]:
-    """Which rows (as 0 or 1) and which features a round may use."""
-    drawn = is_usable = None
+def _draw(problem: Problem, index: Array) -> tuple[Array | None, Limits]:
+    """Which rows a round may use, as 0 or 1; and which features."""
+    drawn, limits = None, problem.limits
     if problem.key is None:
-        return drawn, is_usable
+        return drawn, limits
     row_key, column_key = jax.random.split(jax.random.fold_in(problem.key, index))
     if problem.subsample is not None:
         chance = jax.random.uniform(row_key, (len(problem.rows),), jnp.float32)
@@ -201,25 +202,17 @@ def _draw(problem: Problem, index: Array) -> tuple[Array | None, Array | None]:
         features = problem.data.shape[1]
         wanted = jnp.maximum(1, jnp.round(problem.colsample * features))
         is_usable = jax.random.permutation(column_key, features) < wanted
-    return drawn, is_usable
+        limits = dataclasses.replace(limits, is_usable=is_usable)
+    return drawn, limits.drawn_by(jax.random.fold_in(column_key, 1))
 
 
 def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
-    drawn, is_usable = _draw(problem, progress.rounds)
+    drawn, limits = _draw(problem, progress.rounds)
 
     def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
         weight = problem.rows.only(drawn).weight
-        counts = None if weight is None else weight > 0
         grow = problem.ranked.grow if problem.ranked else functools.partial(grow_on, problem.data)
-        return grow(
-            g,
-            h,
-            rules,
-            problem.depth,
-            counts=counts,
-            monotone=problem.monotone,
-            is_usable=is_usable,
-        )
+        return grow(g, h, rules, limits, None if weight is None else weight > 0)
 
     at = Round(
         problem.objective,
@@ -228,7 +221,7 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
         progress.position,
         problem.rules,
         rate,
-        problem.monotone,
+        limits.monotone,
         grow,
     )
     if problem.plan is None:

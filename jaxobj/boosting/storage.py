@@ -23,7 +23,7 @@ from jaxobj.data.kinds import Kind
 from jaxobj.data.schema import Schema
 from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS
-from jaxobj.trees.grow import MAX_DEPTH
+from jaxobj.trees.limits import MAX_LEAVES
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
 FORMAT_VERSION = 2
@@ -129,7 +129,7 @@ def _read_schema(fields: dict[str, Any]) -> Schema:
 
 def _check_trees(trees: Tree, shape: tuple[int, ...]) -> None:
     """Kernels follow these indices without looking, so nothing may point outside its array."""
-    _require(type(trees.depth) is int and 1 <= trees.depth <= MAX_DEPTH, "the depth is impossible")
+    _require(type(trees.depth) is int and 1 <= trees.depth < MAX_LEAVES, "the depth is impossible")
     trees.check()
     _require(trees.left.ndim == 2 and trees.value.shape[2:] == shape, "the trees have a wrong form")
     _require(np.isfinite(trees.value), "a leaf is not finite")

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
+Stats = tuple[Array, ...]  # `[rows, columns]`: gradients, Hessians and perhaps 1 for each row
 _NOISE = 2.0**-40  # of the root's sums
 
 
@@ -68,7 +69,7 @@ class Sides(NamedTuple):
 
 
 class Level(NamedTuple):
-    """The splits chosen for nodes `first` to `stop`, whose children end at `next_stop`.
+    """The splits chosen for nodes `first` to `stop`.
 
     Arrays start at node `first`. If the next level is twice as wide, each node has its own two
     places there, whether or not it splits. Otherwise the children are packed, in order.
@@ -76,7 +77,6 @@ class Level(NamedTuple):
 
     first: Index
     stop: Index
-    next_stop: Index
     feature: Array  # [nodes]
     left: Array  # [nodes]; a leaf points to itself, and the right child is `left + 1`
     goes_left: Array  # [nodes, bins]
@@ -95,6 +95,42 @@ class Forest(NamedTuple):
     value: Array  # [trees, nodes, outputs]
 
 
+class Shape(NamedTuple):
+    """How many nodes a partition starts with, and has room for."""
+
+    roots: int
+    width: int  # that are searched and may still split
+    nodes: int  # in all
+    is_level_wise: bool = True  # whether only the newest nodes ever split
+
+
+class Choice(NamedTuple):
+    """A node's best split."""
+
+    gain: Any
+    feature: Any
+    threshold: Any
+    missing_left: Any
+    weight: Any  # [3, outputs]: the left child's, the right child's and the node's own
+    cover: Any  # [3]
+
+
+GAMMA, ALPHA, MAX_DELTA_STEP, MIN_CHILD_WEIGHT, MIN_CHILD_ROWS = range(5)
+
+
+class Question(NamedTuple):
+    """What a search obeys, as plain arrays. One that is empty sets no limit."""
+
+    rules: Any  # from `GAMMA` to `MIN_CHILD_ROWS`
+    by_output: Any  # [3, outputs]: the ridge, the influence, and one over the unit
+    thresholds: Any  # [features, bins]
+    is_categorical: Any  # [features]
+    monotone: Any  # [features]
+    luck: Any  # [features]
+    is_allowed: Any  # [nodes, features]
+    bounds: Any  # [nodes, 2, outputs]
+
+
 def first_maximum(values: Array) -> Array:
     """`argmax`, as two plain reductions, which XLA vectorises. Float64 dust counts as a tie."""
     index = jnp.arange(len(values), dtype=jnp.int32)
@@ -105,8 +141,41 @@ def first_maximum(values: Array) -> Array:
     )
 
 
-class Histograms(abc.ABC):
-    """The histograms of one level of a tree. A pytree, so that a loop can carry it."""
+class Partition(abc.ABC):
+    """Rows by node, with the newest nodes' sums. A pytree, so that a loop can carry it."""
+
+    @abc.abstractmethod
+    def descend(self, level: Level, width: int, levels_left: Index) -> "Partition":
+        """Route the rows through `level`, to a next one with room for `width` nodes."""
+
+    @abc.abstractmethod
+    def leaves(self, left: Array, nodes: Index) -> Array:
+        """The leaf that each row has reached, in a finished tree of `nodes` nodes."""
+
+
+class Scanner(Partition):
+    """One that finds the best splits itself, with `formulae`."""
+
+    @abc.abstractmethod
+    def best(
+        self, first: Index, stop: Index, width: int, question: Question
+    ) -> tuple["Scanner", Choice, Array]:
+        """For the newest nodes: their splits, and which bins go left. The rest is junk."""
+
+
+class Summer(Partition):
+    """One that shows its sums, for JAX to scan."""
+
+    @abc.abstractmethod
+    def newest(self, first: Index, width: int) -> "Histograms":
+        """The sums of so many nodes from `first` on."""
+
+
+class Histograms(Summer):
+    """One that holds the sums of a level, and finds the next level's from them."""
+
+    def newest(self, first: Index, width: int) -> "Histograms":
+        return self
 
     @abc.abstractmethod
     def at(self, first: Index, count: int) -> "Histograms":
@@ -122,14 +191,6 @@ class Histograms(abc.ABC):
     def noise(self, dtype: DTypeLike) -> Array | None:
         """At the root: what rounding may leave in a sibling found by subtraction, by channel."""
         return (_NOISE * abs(self.running(1, 0)[0, :, 0]).max(axis=1)).astype(dtype)
-
-    @abc.abstractmethod
-    def descend(self, level: Level, width: int, levels_left: Index) -> "Histograms":
-        """Route the rows through `level`, to a next one with room for `width` nodes."""
-
-    @abc.abstractmethod
-    def leaves(self, left: Array, nodes: Index) -> Array:
-        """The leaf that each row has reached, in a finished tree of `nodes` nodes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,20 +214,17 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def histograms(
-        self,
-        codes: Codes,
-        layout: Layout,
-        stats: tuple[Array, Array],
-        node: Array | None,
-        *,
-        roots: int,
-        width: int,
-        nodes: int,
-    ) -> Histograms:
-        """Sum the columns of `stats` by `node` (None: one root; negative: skip) and by bin.
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape,
+    ) -> Histograms:  # fmt: skip
+        """Sum the columns of `stats` by `node` (None: one root; negative: skip) and by bin."""
 
-        There is room for `width` nodes in a level, and for `nodes` in all.
-        """
+    @abc.abstractmethod
+    def partition(
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, is_full: bool,
+    ) -> Partition:  # fmt: skip
+        """The same, where only the best splits on the usable features are wanted."""
 
     @abc.abstractmethod
     def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:

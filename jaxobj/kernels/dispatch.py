@@ -71,9 +71,9 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
     if is_plain or not _has_numba():
         return XlaKernel
     with uninterrupted():
-        from jaxobj.kernels import ffi, native
+        from jaxobj.kernels.cpu import ffi, kernel
 
-        return native.NativeKernel if ffi.can_run() else XlaKernel
+        return kernel.NativeKernel if ffi.can_run() else XlaKernel
 
 
 class _Call(NamedTuple):

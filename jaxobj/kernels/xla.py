@@ -8,7 +8,19 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import Codes, Forest, Histograms, Index, Kernel, Layout, Level
+from jaxobj.kernels.base import (
+    Codes,
+    Forest,
+    Histograms,
+    Index,
+    Kernel,
+    Layout,
+    Level,
+    Partition,
+    Shape,
+    Stats,
+    Summer,
+)
 
 _CHUNK = 2**14  # cells in one scatter, so that they stay in the cache
 
@@ -35,34 +47,35 @@ class XlaKernel(Kernel):
         return stats.dtype if stats.dtype.kind == "i" else self.wide
 
     def running_sums(
-        self, codes: Array, layout: Layout, stats: Array, slot: Array, slots: int
-    ) -> Blocks:
-        sums = self.across_devices(self.scatter(codes, layout, stats, slot, slots)).swapaxes(1, 2)
-        parts = jnp.split(sums, list(map(layout.offset, range(1, len(layout.blocks)))), axis=2)
-        return tuple(
-            part.reshape(*sums.shape[:2], -1, block.width).cumsum(-1)
-            for part, block in zip(parts, layout.blocks, strict=True)
-        )
+        self, codes: Array, layout: Layout, stats: Stats, slot: Array | None,
+        slots: int,
+    ) -> Blocks:  # fmt: skip
+        slot = jnp.zeros(len(codes), jnp.int32) if slot is None else slot
+        sums = self.scatter(codes, layout, jnp.concatenate(stats, axis=1), slot, slots)
+        sums = self.across_devices(sums).swapaxes(1, 2)
+        return tuple(block.cumsum(-1) for block in by_block(sums, layout))
 
     def histograms(
-        self,
-        codes: Codes,
-        layout: Layout,
-        stats: tuple[Array, Array],
-        node: Array | None,
-        *,
-        roots: int,
-        width: int,
-        nodes: int,
-    ) -> Histograms:
-        joined = jnp.concatenate(stats, axis=1)
-        node = jnp.zeros(len(joined), jnp.int32) if node is None else node
-        sums = self.running_sums(codes.by_row, layout, joined, node, roots)
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape,
+    ) -> Histograms:  # fmt: skip
+        roots, width = shape[:2]
+        sums = self.running_sums(codes.by_row, layout, stats, node, roots)
+        node = jnp.zeros(len(codes.by_row), jnp.int32) if node is None else node
         if not self.fixed_trips:  # one loop body serves every level
             sums = tuple(jnp.pad(x, [(0, width - roots), *[(0, 0)] * 3]) for x in sums)
         return _XlaHistograms(
-            self, layout, codes, joined, node >= 0, jnp.maximum(node, 0), sums, jnp.int32(0)
+            self, layout, codes, stats, node >= 0, jnp.maximum(node, 0), sums, jnp.int32(0)
         )
+
+    def partition(
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, is_full: bool,
+    ) -> Partition:  # fmt: skip
+        if shape.is_level_wise:
+            return self.histograms(codes, layout, stats, node, shape)
+        node = jnp.zeros(len(stats[0]), jnp.int32) if node is None else node
+        return _Routed(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0))
 
     def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:
         features, width = thresholds.shape
@@ -112,6 +125,15 @@ class XlaKernel(Kernel):
         return lax.scan(add_tree, total, (jnp.arange(len(forest.left)), forest))[0]
 
 
+def by_block(sums: Array, layout: Layout) -> Blocks:
+    """From `[nodes, channels, flat bins]`."""
+    parts = jnp.split(sums, list(map(layout.offset, range(1, len(layout.blocks)))), axis=2)
+    return tuple(
+        part.reshape(*sums.shape[:2], -1, block.width)
+        for part, block in zip(parts, layout.blocks, strict=True)
+    )
+
+
 def add_rows(sums: Array, codes: Array, layout: Layout, stats: Array, slot: Array) -> Array:
     """Add each row's `stats` to its bins in `sums[slot]`, unless its `slot` is negative."""
     flat = sums.reshape(-1, sums.shape[2])
@@ -159,7 +181,7 @@ def route(level: Level, codes: Codes, node: Array) -> tuple[Array, Array]:
     """Each row's next node and, if that is the lighter of two new siblings, their rank; else −1."""
     row = jnp.arange(len(node), dtype=jnp.int32)
     own = jnp.clip(node - level.first, 0, len(level.left) - 1)
-    moves = (node >= level.first) & (level.left[own] > node)
+    moves = (node >= level.first) & (node < level.stop) & (level.left[own] > node)
     went_left = level.goes_left[own, codes.by_feature[level.feature[own], row]]
     moved = jnp.where(moves, level.left[own] + ~went_left, node)
     is_lighter = moves & (went_left == level.left_is_lighter[own])
@@ -167,11 +189,33 @@ def route(level: Level, codes: Codes, node: Array) -> tuple[Array, Array]:
 
 
 @pytree
+class _Routed(Summer):
+    """For any order of splits. No sums are kept, so both children are summed from their rows."""
+
+    kernel: Kernel = static()
+    layout: Layout = static()
+    codes: Codes
+    stats: Stats
+    counts: Array
+    node: Array
+
+    def newest(self, first: Index, width: int) -> Histograms:
+        own, shape = jnp.where(self.counts, self.node - first, -1), Shape(width, width, width)
+        return self.kernel.histograms(self.codes, self.layout, self.stats, own, shape)
+
+    def descend(self, level: Level, width: int, levels_left: Index) -> Partition:
+        return dataclasses.replace(self, node=route(level, self.codes, self.node)[0])
+
+    def leaves(self, left: Array, nodes: Index) -> Array:
+        return self.node
+
+
+@pytree
 class _XlaHistograms(Histograms):
     kernel: XlaKernel = static()
     layout: Layout = static()
     codes: Codes
-    stats: Array
+    stats: Stats
     counts: Array  # whether a row is summed; the others are only routed
     node: Array
     sums: Blocks

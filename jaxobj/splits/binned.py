@@ -6,28 +6,19 @@ import numpy as np
 from jax import Array
 
 from jaxobj.data.binning import BinnedData
-from jaxobj.kernels.base import Histograms, Kernel
+from jaxobj.kernels.base import Choice, Kernel, Shape, Stats
 from jaxobj.kernels.gpu import footprints
 from jaxobj.splits.candidates import (
     block_candidates,
-    describe_binned,
-    pick_binned,
 )
-from jaxobj.splits.scan import Choice, Search
-from jaxobj.splits.stats import Channels, Stats
+from jaxobj.splits.nodes import best_splits, partition
+from jaxobj.splits.scan import Search
+from jaxobj.splits.stats import Channels
 
 
-def footprint(data: BinnedData, nodes: int, channels: Channels, counts_rows: bool = False) -> int:
-    size, rows = channels.size + counts_rows, len(data) // (data.shards.size if data.shards else 1)
+def footprint(data: BinnedData, nodes: int, channels: Channels) -> int:
+    size, rows = channels.size, len(data) // (data.shards.size if data.shards else 1)
     return footprints.of_histograms(data.layout, rows, nodes, size, channels.is_full)
-
-
-def _histograms(
-    kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, nodes: int
-) -> Histograms:
-    return kernel.histograms(
-        data.stored, data.layout, stats, node, roots=nodes, width=nodes, nodes=nodes
-    )
 
 
 def all_gains(
@@ -39,8 +30,10 @@ def all_gains(
     *,
     nodes: int,
 ) -> tuple[Array, ...]:
-    histograms, parts = _histograms(kernel, data, stats, node, nodes), []
-    width = data.bins - 1
+    histograms = kernel.histograms(
+        data.stored, data.layout, stats, node, Shape(nodes, nodes, nodes)
+    )
+    width, parts = data.bins - 1, []
     for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search):
         gain, missing_left = jax.vmap(own.gains)(candidates)
         padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))
@@ -59,8 +52,7 @@ def best(
     *,
     nodes: int,
 ) -> tuple[Choice, Array]:
-    histograms = _histograms(kernel, data, stats, node, nodes)
-    picks = pick_binned(kernel, data, histograms, nodes, search)
-    choice, goes_left = describe_binned(data, search, *picks)
+    rows, search = partition(kernel, data, stats, node, search, Shape(nodes, nodes, nodes))
+    _, choice, goes_left = best_splits(kernel, data, rows, search, 0, nodes, nodes)
     categories = goes_left[:, 1:] if data.is_categorical.any() else goes_left[:, :0]
     return choice, categories & jnp.isnan(choice.threshold)[:, None]

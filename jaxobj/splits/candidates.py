@@ -12,9 +12,10 @@ from jax import Array
 
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.cuts import between
-from jaxobj.kernels.base import Block, Histograms, Kernel, Sides
+from jaxobj.kernels import formulae
+from jaxobj.kernels.base import Block, Choice, Histograms, Kernel, Sides
 from jaxobj.splits.newton import Sums, leaf_weight
-from jaxobj.splits.scan import Candidates, Choice, Pick, Search
+from jaxobj.splits.scan import Candidates, Pick, Search
 
 
 def sorted_candidates(kernel: Kernel, keys: Array, stats: Array) -> Candidates:
@@ -43,7 +44,7 @@ def _category_keys(search: Search, sums: Array) -> Array:
     keys = weights[0]
     if len(weights) > 1:
         pooled = leaf_weight(Sums(g.sum(1), h.sum(1)), search.rules)
-        keys = weights[jnp.argmax(((pooled[:, None] - weights) * g).sum(1))]
+        keys = weights[jnp.argmax(formulae.spread(g, weights, pooled[:, None]).sum(1))]
     return jnp.where(search.has_rows(sums) & (jnp.arange(len(keys)) > 0), keys, jnp.nan)
 
 
@@ -60,15 +61,18 @@ def block_candidates(
     for index, block in enumerate(data.blocks):
         names = "monotone", "is_usable", "luck"
         picked: dict[str, Any] = {name: _pick(getattr(search, name), block) for name in names}
+        if search.is_allowed is not None:
+            picked["is_allowed"] = search.is_allowed[:, np.asarray(block.features)]
         own = dataclasses.replace(search, **picked)
         if block.is_categorical:
             running = histograms.running(nodes, index)
             sums = jnp.diff(running, prepend=0, axis=-1).astype(search.dtype).swapaxes(1, 2)
             keys = jax.vmap(jax.vmap(functools.partial(_category_keys, own)))(sums)
             candidates = sorted_candidates(kernel, keys, sums)
-            if own.luck is not None:  # any split has two sides, so two categories are free
-                extra = jnp.maximum((~jnp.isnan(keys)).sum(2) - 2, 0).astype(keys.dtype)
-                candidates = candidates._replace(least_gain=(extra * own.luck[None])[..., None])
+            if own.luck is not None:
+                present = (~jnp.isnan(keys)).sum(2).astype(keys.dtype)
+                by_luck = formulae.gain_by_luck(present, own.luck[None])
+                candidates = candidates._replace(least_gain=by_luck[..., None])
             yield block, own, candidates, keys
         else:
             edges: Any = _pick(data.thresholds[:, : block.width], block)
@@ -111,10 +115,7 @@ def no_picks(data: BinnedData, search: Search, nodes: int) -> tuple[Pick, Array]
 def pick_binned(
     kernel: Kernel, data: BinnedData, histograms: Histograms, nodes: int, search: Search
 ) -> tuple[Pick, Array]:
-    """Each node's best candidate and, if it is categorical, the sort keys of its feature.
-
-    `search.bounds` has an axis for the nodes.
-    """
+    """Each node's best candidate and, if it is categorical, the sort keys of its feature."""
     found = []
     for block, own, candidates, keys in block_candidates(kernel, data, histograms, nodes, search):
         pick = jax.vmap(Search.best, (own.node_axes(), 0, None))(own, candidates, kernel)
@@ -147,11 +148,13 @@ def describe_binned(
     if keys.shape[1]:
         is_categorical = jnp.asarray(data.is_categorical)[choice.feature]
         keys = jnp.pad(keys, ((0, 0), (0, edges.shape[1] - keys.shape[1])), constant_values=jnp.nan)
-        is_heavier = choice.cover[:, :1] > choice.cover[:, 1:2]  # for categories that are absent
-        by_key = jnp.where(jnp.isnan(keys), is_heavier, keys < threshold)
+        is_known: Array | bool = True
         if search.is_known is not None:
             is_known = search.is_known[jnp.asarray(_among_categorical(data))[choice.feature]]
-            by_key = jnp.where(is_known | ~jnp.isnan(keys), by_key, choice.missing_left[:, None])
+        if_absent = formulae.absent_goes_left(
+            is_known, choice.missing_left[:, None], choice.cover[:, :1], choice.cover[:, 1:2]
+        )
+        by_key = jnp.where(jnp.isnan(keys), if_absent, keys < threshold)
         goes_left = jnp.where(is_categorical[:, None], by_key, goes_left)
         choice = choice._replace(threshold=jnp.where(is_categorical, jnp.nan, choice.threshold))
     return choice, jnp.where(jnp.isnan(edges), choice.missing_left[:, None], goes_left)

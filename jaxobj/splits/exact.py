@@ -7,21 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.kernels.base import Kernel, first_maximum
+from jaxobj.kernels.base import Choice, Kernel, Stats, first_maximum
 from jaxobj.kernels.gpu import footprints
 from jaxobj.splits.candidates import (
     sorted_candidates,
 )
-from jaxobj.splits.scan import Candidates, Choice, Search
-from jaxobj.splits.stats import Channels, Stats
+from jaxobj.splits.scan import Candidates, Search
+from jaxobj.splits.stats import Channels
 
 T = TypeVar("T")
 _SORTED_TOGETHER = 2**21  # cells
 
 
-def footprint(X: Array, nodes: int, channels: Channels, counts_rows: bool) -> int:
+def footprint(X: Array, nodes: int, channels: Channels) -> int:
     cells = min(X.size, max(2 * len(X), _SORTED_TOGETHER))
-    return footprints.of_sorting(cells, channels.size + counts_rows) + 16 * nodes * X.size
+    return footprints.of_sorting(cells, channels.size) + 16 * nodes * X.size
 
 
 def _each_group(

@@ -1,8 +1,7 @@
-"""The second-order maths of a leaf and of a split.
+"""`formulae` for sums with several outputs, and with a full Hessian.
 
-A leaf whose rows sum to `g` and `h` is given the weight `w` that minimises
-`g·w + ½ w·(h + λ)·w + α|w|`. Axis 0 is the outputs (axes 0 and 1, for a full Hessian). Candidates
-broadcast along the axes after it, which is the order in which XLA can vectorise them.
+Axis 0 is the outputs (axes 0 and 1, for a full Hessian). Candidates broadcast along the axes after
+it, which is the order in which XLA can vectorise them.
 """
 
 import functools
@@ -16,6 +15,8 @@ from jax.typing import ArrayLike
 from jaxobj._core.arrays import scalar
 from jaxobj._core.pytree import pytree
 from jaxobj._core.status import Fault, Status, first_fault, flag
+from jaxobj.kernels import formulae
+from jaxobj.kernels.formulae import Terms, clip, divide
 
 _NAMES = ("reg_lambda", "gamma", "reg_alpha", "max_delta_step", "min_child_weight")
 _UNROLLED_OUTPUTS = 4
@@ -80,8 +81,12 @@ class Regularizers:
             terms if self.influence is None else terms * per_output(self.influence, terms)
         )
 
-    def penalty(self, weight: Array) -> Array:
-        return per_output(self.ridge, weight) * weight**2 / 2 + self.reg_alpha * abs(weight)
+    def terms(self, like: Array, bounds: Bounds | None = None) -> Terms:
+        lower, upper = (
+            (-np.inf, np.inf) if bounds is None else (per_output(b, like) for b in bounds)
+        )
+        limits = formulae.interval(self.max_delta_step, lower, upper)
+        return Terms(per_output(self.ridge, like), self.reg_alpha, *limits)
 
     def status(self, is_full: bool) -> Status:
         values = jnp.stack([getattr(self, name) for name in _NAMES])
@@ -91,20 +96,8 @@ class Regularizers:
             flag(Fault.NO_CLOSED_FORM, is_full & (self.reg_alpha + self.max_delta_step > 0)),
         )
 
-    def limit(self, weight: Array, bounds: Bounds | None = None) -> Array:
-        most = jnp.where(self.max_delta_step > 0, self.max_delta_step, jnp.inf)
-        weight = _clip(weight, -most, most)
-        return weight if bounds is None else _clip(weight, *(per_output(b, weight) for b in bounds))
-
-
-def _clip(values: Array, lower: Array, upper: Array) -> Array:
-    # These selects are one instruction each; `jnp.clip` spends several on NaN.
-    values = jnp.where(values < lower, lower, values)
-    return jnp.where(values > upper, upper, values)
-
-
-def _divide(numerator: Array, denominator: Array, is_valid: Array) -> Array:
-    return jnp.where(is_valid, numerator / jnp.where(is_valid, denominator, 1), 0)
+    def limit(self, weight: Array) -> Array:
+        return clip(weight, *formulae.interval(self.max_delta_step, -np.inf, np.inf))
 
 
 def _solve(matrix: Array, vector: Array, diagonal: Array) -> Array:
@@ -116,7 +109,7 @@ def _solve(matrix: Array, vector: Array, diagonal: Array) -> Array:
     noise = 16 * np.finfo(matrix.dtype).eps * abs(diagonal)
 
     def eliminate(k: int | Array, system: Array) -> Array:
-        pivot = _divide(system[k], system[k, k][None], (system[k, k] > noise[k])[None])[None]
+        pivot = divide(system[k], system[k, k][None], (system[k, k] > noise[k])[None])[None]
         is_pivot = per_output(jnp.arange(size) == k, system)
         return jnp.where(is_pivot, pivot, system - system[:, k, None] * pivot)
 
@@ -127,45 +120,33 @@ def _solve(matrix: Array, vector: Array, diagonal: Array) -> Array:
 
 
 def leaf_weight(sums: Sums, rules: Regularizers, bounds: Bounds | None = None) -> Array:
-    """`−g / (h + λ)`, after L1 shrinkage and within the limits; 0 unless `h + λ` is positive."""
     g, h = sums
+    if not sums.is_full:
+        return formulae.weight(g, h, rules.terms(g, bounds))
     curvature = sums.diagonal + per_output(rules.ridge, g)
-    if sums.is_full:
-        matrix = jnp.where(per_output(jnp.eye(len(g), dtype=bool), h), curvature[None], h)
-        return -_solve(matrix, g, curvature)
-    alpha = rules.reg_alpha
-    pull = jnp.where(g >= alpha, alpha - g, jnp.where(g <= -alpha, -alpha - g, 0))
-    return rules.limit(_divide(pull, curvature, curvature > 0), bounds)
+    matrix = jnp.where(per_output(jnp.eye(len(g), dtype=bool), h), curvature[None], h)
+    return -_solve(matrix, g, curvature)
 
 
-def _improvement(sums: Sums, rules: Regularizers, old: Array, new: Array) -> Array:
-    """How far each output's part of a leaf's penalised quadratic falls, from `old` to `new`."""
-    middle = (old + new) / 2
-    ridge = per_output(rules.ridge, middle)
-    if sums.is_full:
-        bend = over_outputs(sums.h * middle[:, None]) + ridge * middle
-    else:
-        bend = (sums.h + ridge) * middle
-    return (old - new) * (sums.g + bend) + rules.reg_alpha * (abs(old) - abs(new))
+def _improvement(sums: Sums, old: Array, new: Array, terms: Terms) -> Array:
+    if not sums.is_full:
+        return formulae.improvement(*sums, old, new, terms)
+    slope = sums.g + over_outputs(sums.h * ((old + new) / 2)[:, None])
+    return formulae.improvement(slope, 0, old, new, terms)
 
 
 def split_gain(
     left: Sums, right: Sums, parent_weight: Array, rules: Regularizers, bounds: Bounds | None = None
 ) -> tuple[Array, Array, Array]:
-    """The gain `½ (score_left + score_right − score_parent) − γ`, and the two weights.
-
-    Large scores cancel in float32. So the gain is found as what each side wins by leaving the
-    parent's weight, less the penalty on that weight, which two leaves would pay twice.
-    """
+    """The gain less γ, and the two weights."""
     weights = [leaf_weight(side, rules, bounds) for side in (left, right)]
-    old = per_output(parent_weight, left.g)
-    won = _improvement(left, rules, old, weights[0]) + _improvement(right, rules, old, weights[1])
-    return rules.in_gain(won - rules.penalty(old)) - rules.gamma, weights[0], weights[1]
+    old, terms = per_output(parent_weight, left.g), rules.terms(left.g)
+    won = _improvement(left, old, weights[0], terms), _improvement(right, old, weights[1], terms)
+    return rules.in_gain(formulae.gain(*won, old, terms)) - rules.gamma, weights[0], weights[1]
 
 
 def rounding_gain(sums: Sums, rules: Regularizers, weight: Array) -> Array:
-    """What any split at all appears to gain, because the parent's weight is rounded."""
-    return rules.in_gain(abs(sums.diagonal) * (16 * np.finfo(weight.dtype).eps * weight) ** 2)
+    return rules.in_gain(formulae.rounding_gain(sums.diagonal, weight, np.finfo(weight.dtype).eps))
 
 
 def cover(sums: Sums, rules: Regularizers) -> Array:

@@ -13,7 +13,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import Kernel, Sides
+from jaxobj.kernels import formulae
+from jaxobj.kernels.base import Choice, Kernel, Sides
 from jaxobj.splits.newton import (
     Bounds,
     Regularizers,
@@ -41,15 +42,6 @@ class Pick(NamedTuple):
     sides: Array  # [channels, 3]: below, above and missing
 
 
-class Choice(NamedTuple):
-    gain: Array
-    feature: Array
-    threshold: Array
-    missing_left: Array
-    weight: Array  # [3, outputs]: the left child's, the right child's and the node's own
-    cover: Array  # [3]
-
-
 @pytree
 class Search:
     """What a node's search obeys, besides its candidates."""
@@ -58,7 +50,9 @@ class Search:
     channels: Channels = static()
     has_missing: bool = static()
     noise: Array | None = None  # [channels]: a side with smaller sums is a rounding error
-    bounds: Bounds | None = None
+    min_rows: Array | None = None  # in a child; the last channel counts them
+    bounds: Bounds | None = None  # [nodes]
+    is_allowed: Array | None = None  # [nodes, features]
     monotone: Array | None = None  # [features]: −1, 0 or 1
     is_usable: Array | None = None  # [features]
     is_known: Array | None = None  # [categorical features, bins]: whether the root has rows there
@@ -69,8 +63,8 @@ class Search:
         return self.rules.gamma.dtype
 
     def node_axes(self) -> "Search":
-        """For `vmap` over nodes, which differ only in their bounds."""
-        return dataclasses.replace(jax.tree.map(lambda _: None, self), bounds=0)  # type: ignore[arg-type]
+        """For `vmap` over nodes, which differ only in what they inherit."""
+        return dataclasses.replace(jax.tree.map(lambda _: None, self), bounds=0, is_allowed=0)  # type: ignore[arg-type]
 
     def has_rows(self, sums: Array) -> Array:
         """Whether any of `[channels, ...]` sums is more than a rounding error."""
@@ -87,13 +81,13 @@ class Search:
         sides = self.channels.unpack(left), self.channels.unpack(right)
         gain, *weights = split_gain(*sides, parent, self.rules, self.bounds)
         is_allowed = self.has_rows(left) & self.has_rows(right)
-        for side in sides:
-            is_allowed &= cover(side, self.rules) >= self.rules.min_child_weight
+        covers = [cover(side, self.rules) for side in sides]
+        is_allowed &= formulae.both_reach(covers[0], covers[1], self.rules.min_child_weight)
+        if self.min_rows is not None:
+            is_allowed &= formulae.both_reach(left[-1], right[-1], self.min_rows)
         if sign is not None:
-            is_allowed &= over_outputs((sign[None] * (weights[1] - weights[0]) < 0) * 1) == 0
-        # Overflow must win the search, so that it is noticed.
-        gain = jnp.where(gain < jnp.inf, gain, jnp.inf)
-        return jnp.where(is_allowed, gain, -jnp.inf), weights[0], weights[1]
+            is_allowed &= over_outputs(formulae.is_reversed(sign[None], *weights) * 1) == 0
+        return formulae.if_allowed(gain, is_allowed), weights[0], weights[1]
 
     def _required_order(
         self, feature: Array | tuple[slice, None], threshold: Array
@@ -114,19 +108,18 @@ class Search:
         else:
             gain = if_left = self._evaluate(below, above, parent, sign)[0]
         exists = ~jnp.isnan(threshold)
-        if self.is_usable is not None:
-            exists &= self.is_usable[:, None]
+        for flags in (self.is_usable, self.is_allowed):
+            exists &= flags is None or flags[:, None]
         best = jnp.where(if_left > gain, if_left, gain)
         if least_gain is not None:
-            best = jnp.where(best > least_gain, best - least_gain, -jnp.inf)
+            best = formulae.beyond_luck(best, least_gain)
         return jnp.where(exists, best, -jnp.inf), self._missing_left(
             candidates.sides, if_left > gain
         )
 
     def _missing_left(self, sides: Sides, gains_more: Array) -> Array:
-        """Where a node has no missing values, they follow the heavier child. Ties go right."""
         below, above = (cover(self.channels.unpack(side), self.rules) for side in sides[:2])
-        return jnp.where(self.has_rows(sides.missing), gains_more, below > above)
+        return formulae.missing_goes_left(self.has_rows(sides.missing), gains_more, below, above)
 
     def best(self, candidates: Candidates, kernel: Kernel) -> Pick:
         """The first candidate with the highest gain."""
@@ -150,7 +143,7 @@ class Search:
         gain = jnp.where(
             pick.gain > -jnp.inf, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf
         )
-        gain = jnp.where((gain > 0) & (gain < rounding_gain(whole, self.rules, parent)), 0, gain)
+        gain = formulae.without_rounding(gain, rounding_gain(whole, self.rules, parent))
         children = below + missing * missing_left, above + missing * ~missing_left
         family = self.channels.unpack(jnp.concatenate([*children, total], axis=1))
         weights, covers = leaf_weight(family, self.rules, self.bounds), cover(family, self.rules)

@@ -76,12 +76,13 @@ def _search(
     statuses.append(stats_status(g, h))
     stats = as_columns(g, h)
     if wants_all:  # count the rows too, since a side's other sums may all be zero
-        stats = stats[0], jnp.pad(stats[1], ((0, 0), (0, 1)), constant_values=1)
+        stats = *stats, jnp.ones_like(stats[0][:, :1])
+        channels = channels._replace(counts_rows=True)
     method = binned if is_binned else exact
     function = method.all_gains if wants_all else method.best
     placement = dict(shards=data.shards, in_rows=(data.row_axes(), 0, 0, None)) if is_binned else {}
     search = Search(rules, channels, has_missing=not is_binned or data.has_missing)
-    footprint = method.footprint(data, nodes, channels, wants_all)
+    footprint = method.footprint(data, nodes, channels)
     result = on_kernel(
         function, data, stats, node, search, nodes=nodes, footprint=footprint, **placement
     )

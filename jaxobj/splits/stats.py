@@ -8,16 +8,16 @@ from jax import Array
 from jaxobj._core.arrays import count_rows, floats
 from jaxobj._core.status import Fault, Status, first_fault, flag_non_finite
 from jaxobj._core.types import Numbers
+from jaxobj.kernels.base import Stats
 from jaxobj.splits.newton import Sums
-
-Stats = tuple[Array, Array]  # each row's gradients and Hessians
 
 
 class Channels(NamedTuple):
-    """Each output's gradient comes first, then the Hessian's entries."""
+    """Each output's gradient comes first, then the Hessian's entries, then any count of rows."""
 
     outputs: int
     is_full: bool
+    counts_rows: bool = False
 
     @classmethod
     def of(cls, g: Array, h: Array) -> "Channels":
@@ -25,14 +25,14 @@ class Channels(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.outputs + self.outputs ** (1 + self.is_full)
+        return self.outputs + self.outputs ** (1 + self.is_full) + self.counts_rows
 
     def unpack(self, sums: Array) -> Sums:
-        g, h = sums[: self.outputs], sums[self.outputs : self.size]
+        g, h = sums[: self.outputs], sums[self.outputs : self.size - self.counts_rows]
         return Sums(g, h.reshape(self.outputs, *g.shape) if self.is_full else h)
 
 
-def as_columns(g: Array, h: Array) -> tuple[Array, Array]:
+def as_columns(g: Array, h: Array) -> Stats:
     return g.reshape(len(g), math.prod(g.shape[1:])), h.reshape(len(h), math.prod(h.shape[1:]))
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._core.arrays import GOLDEN, mixed
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.splits.newton import Sums, leaf_weight
@@ -19,22 +20,15 @@ from jaxobj.steps.leaves import Leaves
 from jaxobj.steps.look import diagonal
 
 _SHARE = 0.2
-_GOLDEN = np.uint32(2654435769)  # its multiples spread evenly, whatever period the rows have
 _BUCKETS = 4096
 _COMMON = 0.005  # of the rows: with labels that common, holding some back would bias the rest
 EVIDENCE = 4  # typical rows' changes that a gain must exceed, so that a few rows cannot mislead
 
 
-def _mixed(bits: Array) -> Array:
-    for _ in range(3):
-        bits = (bits ^ (bits >> 15)) * _GOLDEN
-    return bits
-
-
 def _marks(columns: Array) -> Array:
     """A hash of each row, whatever the order of its columns."""
     bits = columns.reshape(len(columns), -1).astype(jnp.float32).view(jnp.uint32)
-    return _mixed(_mixed(bits).sum(1, jnp.uint32))
+    return mixed(mixed(bits).sum(1, jnp.uint32))
 
 
 def _copies(marks: Array, counts: Array) -> Array:
@@ -52,7 +46,7 @@ def _share_of(marks: Array) -> Array:
 
 
 def _by_place(counts: Array) -> Array:
-    return jnp.cumsum(counts).astype(jnp.uint32) * _GOLDEN
+    return jnp.cumsum(counts).astype(jnp.uint32) * GOLDEN
 
 
 def folds_by_place(rows: Rows, folds: int) -> Array:
@@ -60,7 +54,7 @@ def folds_by_place(rows: Rows, folds: int) -> Array:
 
 
 def _by_label(rows: Rows) -> Array:
-    return _mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
+    return mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
 
 
 def held_back_blindly(rows: Rows) -> Array:

@@ -8,24 +8,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import require_rows, whole_number
+from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import with_tangent_of
-from jaxobj._core.memory import require_memory
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
-from jaxobj._core.types import Columns, Monotone, Numbers
+from jaxobj._core.types import Columns, Interactions, Monotone, Numbers
 from jaxobj.data.binning import BinnedData, bin_features
-from jaxobj.kernels.base import Kernel
+from jaxobj.kernels.base import Kernel, Stats
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.newton import Regularizers, leaf_weight
 from jaxobj.splits.scan import Search
-from jaxobj.splits.stats import Channels, Stats, as_columns, read_stats, stats_status
-from jaxobj.trees.growth import Sizes, grow
-from jaxobj.trees.monotone import constrain, read_monotone
-from jaxobj.trees.tree import Tree
-
-MAX_DEPTH = 24
+from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.trees.growth import grow
+from jaxobj.trees.limits import Limits, read_key, read_limits
+from jaxobj.trees.monotone import constrain
+from jaxobj.trees.tree import Tree, with_true_depth
 
 
 def as_binned(
@@ -46,17 +44,6 @@ def as_binned(
             "`X` is binned already. Pass `max_bins` and `categorical` to `bin_features`."
         )
     return X
-
-
-def read_depth(max_depth: int, data: BinnedData, channels: Channels) -> int:
-    depth = whole_number(max_depth, "max_depth", 1, MAX_DEPTH)
-    sizes, is_cpu = Sizes.of(depth, len(data)), jax.default_backend() == "cpu"
-    require_memory(
-        sizes.bytes(data, channels.size) if is_cpu else footprint(data, sizes.width, channels),
-        f"The histograms for depth {depth}, {data.layout.size} bins and {channels.outputs} outputs",
-        f"Lower `max_depth` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
-    )
-    return depth
 
 
 def _group_sums(kernel: Kernel, values: Array, leaf: Array, *, nodes: int) -> Array:
@@ -81,32 +68,38 @@ def _newton_weights(
 
 
 def grow_on(
-    data: BinnedData, g: Array, h: Array, rules: Regularizers, depth: int, *,
-    counts: Array | None = None, monotone: Array | None = None, is_usable: Array | None = None,
-    luck: Array | None = None,
+    data: BinnedData, g: Array, h: Array, rules: Regularizers, limits: Limits,
+    counts: Array | None = None,
 ) -> tuple[Tree, Array]:  # fmt: skip
     """A tree with `[nodes, outputs]` Newton weights, and each row's leaf. Nothing is checked."""
-    sizes, channels, stats = Sizes.of(depth, len(data)), Channels.of(g, h), as_columns(g, h)
+    channels = Channels.of(g, h)._replace(counts_rows=limits.min_rows is not None)
+    stats = as_columns(g, h)
+    if channels.counts_rows:
+        ones = jnp.ones(len(g), g.dtype) if counts is None else counts.astype(g.dtype)
+        stats = *stats, ones[:, None]
+    signs = None if limits.monotone is None else limits.monotone[limits.sources(data.shape[1])]
     search = Search(
-        rules, channels, data.has_missing, monotone=monotone, is_usable=is_usable, luck=luck
-    )
+        rules, channels, data.has_missing, min_rows=limits.min_rows, monotone=signs,
+        is_usable=limits.is_usable, luck=limits.luck,
+    )  # fmt: skip
     tree, leaf = on_kernel(
-        grow, *lax.stop_gradient((data, stats, counts, search)), sizes=sizes,
-        shards=data.shards, in_rows=(data.row_axes(), 0, 0, None), out_rows=(None, 0),
-        footprint=footprint(data, sizes.width, channels),
+        grow, *lax.stop_gradient((data, stats, counts, search, limits)),
+        shards=data.shards, in_rows=(data.row_axes(), 0, 0, None, None), out_rows=(None, 0),
+        footprint=footprint(data, limits.sizes.width, channels),
     )  # fmt: skip
     weights = functools.partial(_newton_weights, data.shards)
     value = with_tangent_of(weights, tree.value, tree, leaf, stats, search)
     return dataclasses.replace(tree, value=value), leaf
 
 
-@functools.partial(jax.jit, static_argnames="depth")
+@jax.jit
 def _grow_tree(
-    data: BinnedData, g: Array, h: Array, rules: Regularizers, monotone: Array | None, depth: int
+    data: BinnedData, g: Array, h: Array, rules: Regularizers, limits: Limits, key: Array | None
 ) -> Tree:
-    tree, _ = grow_on(data, g, h, rules, depth, monotone=monotone)
+    tree, _ = grow_on(data, g, h, rules, limits.drawn_by(key))
     overflow = flag(Fault.OVERFLOW, jnp.any(tree.gain == jnp.inf))
-    status = first_fault(data.status, rules.status(h.ndim == 3), stats_status(g, h), overflow)
+    options = rules.status(h.ndim == 3), limits.status()
+    status = first_fault(data.status, *options, stats_status(g, h), overflow)
     value = status.poison(tree.value.reshape(-1, *g.shape[1:]))
     return dataclasses.replace(tree, value=value, status=status)
 
@@ -117,28 +110,35 @@ def grow_tree(
     gradient: Numbers,
     hessian: Numbers,
     *,
-    max_depth: int = 6,
+    max_depth: int | None = None,
+    max_leaves: int | None = None,
     max_bins: int | None = None,
     categorical: Columns | None = None,
     monotone: Monotone | None = None,
+    interactions: Interactions | None = None,
+    colsample_node: ArrayLike = 1.0,
+    key: ArrayLike | None = None,
     reg_lambda: ArrayLike = 1.0,
     gamma: ArrayLike = 0.0,
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
     min_child_weight: ArrayLike = 1.0,
+    min_child_rows: ArrayLike = 1,
 ) -> Tree:
-    """Grow one tree, level by level, whose leaves hold Newton weights.
+    """Grow one tree whose leaves hold Newton weights. The options are those of `fit`.
 
-    `X` is `BinnedData`, or is binned with `max_bins` (256 if None) and `categorical`. `monotone`
-    gives −1, 0 or 1 for each feature, as a sequence or as a dict by name or position.
+    It grows level by level to `max_depth` (6 if None) or, given `max_leaves`, best first.
     """
     data = as_binned(X, max_bins, categorical)
     g, h = with_rows_on(data.shards, read_stats(gradient, hessian))
     require_rows(g, "gradient", len(data), "X")
     rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight)
-    signs = read_monotone(monotone, data.schema, h.ndim == 3)
-    tree = _grow_tree(
-        data.anonymous(), g, h, rules, signs, read_depth(max_depth, data, Channels.of(g, h))
-    )
+    limits = read_limits(
+        data, Channels.of(g, h), max_depth, max_leaves, min_child_rows, monotone, interactions,
+        colsample_node,
+    )  # fmt: skip
+    key = read_key(key, colsample_node=limits.node_share)
+    tree = _grow_tree(data.anonymous(), g, h, rules, limits, key)
     raise_if_known(tree.status)
+    tree = with_true_depth(tree) if limits.sizes.is_best_first else tree
     return dataclasses.replace(tree, schema=data.schema)

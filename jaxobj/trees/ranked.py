@@ -11,6 +11,7 @@ from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.trees.grow import grow_on
+from jaxobj.trees.limits import Limits
 from jaxobj.trees.tree import Tree, packed_sets
 
 RANK_BINS = 256
@@ -54,18 +55,20 @@ class Ranked:
         return np.r_[: self._features, np.repeat(self.columns, self._each)].astype(np.int32)
 
     def grow(
-        self, g: Array, h: Array, rules: Regularizers, depth: int, *,
-        counts: Array | None, monotone: Array | None, is_usable: Array | None,
-    ) -> tuple[Tree, Array]:  # fmt: skip
+        self, g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None
+    ) -> tuple[Tree, Array]:
         """Like `grow_on`. The leaves are those that rows reach by their out-of-fold ranks."""
-        allowed = jnp.concatenate([jnp.ones(self._features, bool), self.is_telling])
-        luck = jnp.zeros(len(allowed), g.dtype).at[np.array(self.columns)]
-        tree, leaf = grow_on(
-            self.data, g, h, rules, depth, counts=counts,
-            monotone=None if monotone is None else monotone[self._sources],
-            is_usable=allowed if is_usable is None else allowed & is_usable[self._sources],
+        is_usable = jnp.concatenate([jnp.ones(self._features, bool), self.is_telling])
+        if limits.is_usable is not None:
+            is_usable &= limits.is_usable[self._sources]
+        luck = jnp.zeros(len(is_usable), g.dtype).at[np.array(self.columns)]
+        limits = dataclasses.replace(
+            limits,
+            is_usable=is_usable,
             luck=luck.set(self.is_thin * _gain_by_luck(g, h, rules)),
-        )  # fmt: skip
+            stand_ins=tuple(self._sources[self._features :].tolist()),
+        )
+        tree, leaf = grow_on(self.data, g, h, rules, limits, counts)
         return self._as_sets(tree), leaf
 
     def _as_sets(self, tree: Tree) -> Tree:

@@ -72,14 +72,19 @@ def require_sound(forest: Forest, features: int, depth: int) -> None:
                 f"Node {at[-1]}{tree} has feature={forest.feature[at]}, left={forest.left[at]} "
                 f"and threshold={forest.threshold[at]}. {rule}."
             )
-    left = np.asarray(forest.left).reshape(-1, forest.left.shape[-1])
-    tree_ids, nodes = np.arange(len(left)), np.zeros(len(left), int)
-    for _ in range(min(depth, left.shape[1])):
-        children = left[tree_ids, nodes]
-        lefts = np.unique((tree_ids * left.shape[1] + children)[children != nodes])
-        tree_ids, nodes = np.divmod(np.concatenate([lefts, lefts + 1]), left.shape[1])
-    if np.any(left[tree_ids, nodes] != nodes):
+    if deepest(forest.left) > depth:
         raise ValueError(f"A tree is deeper than its `depth` of {depth}. Raise that, or prune it.")
+
+
+def deepest(left: EitherArray) -> int:
+    """The most splits on any path, in trees whose children come after their parents."""
+    left = np.asarray(left).reshape(-1, left.shape[-1])
+    tree_ids, nodes, depth = np.arange(len(left)), np.zeros(len(left), int), 0
+    while np.any(splits := (children := left[tree_ids, nodes]) != nodes):
+        lefts = np.unique((tree_ids * left.shape[1] + children)[splits])
+        tree_ids, nodes = np.divmod(np.concatenate([lefts, lefts + 1]), left.shape[1])
+        depth += 1
+    return depth
 
 
 def poisoned(forest: Forest, features: int) -> Forest:

@@ -18,7 +18,7 @@ from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.trees.predict import Walk, predict_rows
-from jaxobj.trees.soundness import require_forms, require_sound
+from jaxobj.trees.soundness import deepest, require_forms, require_sound
 
 NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
@@ -146,6 +146,13 @@ class Tree:
             )
 
         return lax.fori_loop(0, self.depth, up, at_leaves)
+
+
+def with_true_depth(trees: Tree) -> Tree:
+    """With the `depth` that known trees reach, which may be far below the most that they could."""
+    if is_traced(trees.left):
+        return trees
+    return dataclasses.replace(trees, depth=max(1, deepest(jax.device_get(trees.left))))
 
 
 def packed_sets(goes_left: Array) -> Array:

@@ -131,7 +131,7 @@ def test_more_nodes_than_a_block_counts_by_itself(rng):
     first, stop, place = width - 1, 2 * width - 1, np.arange(width, dtype=np.int32)
     left = np.where(place % 5 > 0, stop + 2 * place, first + place)
     arrays = place % 2, left, rng.random((width, 4)) < 0.5, rng.random(width) < 0.5
-    level = Level(first, stop, stop + 2 * width, *map(jnp.asarray, arrays))
+    level = Level(first, stop, *map(jnp.asarray, arrays))
     # Each node's list starts where the rows of the nodes before it end.
     counts = np.bincount(node - first, minlength=width)
     lists = np.zeros((2 * width, 4), np.int32)

@@ -12,7 +12,18 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import Block, Codes, Forest, Histograms, Index, Layout, Level, Sides
+from jaxobj.kernels.base import (
+    Block,
+    Codes,
+    Forest,
+    Histograms,
+    Index,
+    Layout,
+    Level,
+    Shape,
+    Sides,
+    Stats,
+)
 from jaxobj.kernels.gpu import geometry
 from jaxobj.kernels.gpu.geometry import (
     BINS,
@@ -36,16 +47,10 @@ _ONE_ROW: Any = np.zeros(1, np.int32)  # which a program takes to stand for all 
 
 class CudaKernel(ScatterKernel):
     def histograms(
-        self,
-        codes: Codes,
-        layout: Layout,
-        stats: tuple[Array, Array],
-        node: Array | None,
-        *,
-        roots: int,
-        width: int,
-        nodes: int,
-    ) -> Histograms:
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape,
+    ) -> Histograms:  # fmt: skip
+        roots, nodes = shape.roots, shape.nodes
         rows, joined = len(codes.by_row), jnp.concatenate(stats, axis=1).astype(self.wide)
         if node is not None:
             joined = jnp.where(node[:, None] >= 0, joined, 0)
@@ -222,7 +227,7 @@ class _Table:
             return ()
         codes, stats = self.codes.by_row[:, np.sort(_features(self.wide))], self.stats
         return self.kernel.running_sums(
-            codes, Layout(self.wide), stats[:, : len(self.unit)], slot, slots
+            codes, Layout(self.wide), (stats[:, :1], stats[:, 1 : len(self.unit)]), slot, slots
         )
 
     def own_part(self, array: Array, block: Block) -> Array:

@@ -15,6 +15,7 @@ from jaxobj.kernels.xla import XlaKernel, add_rows, goes_left
 _CHUNK = 2**27  # cells at a time, which keeps indices within 32 bits
 # Atomic adds are spread over copies of a small histogram, so that they rarely collide.
 _COPIES, _COPIED_SUMS = 256, 2**22
+_WALKED_LEVELS = 32  # in one kernel
 _SORTED_ALONE = 2**17  # XLA has a radix sort for one long array, but not for a few
 
 
@@ -80,9 +81,12 @@ class ScatterKernel(XlaKernel):
         def add_trees(values: Array) -> Array:
             start = values.shape[1] * jnp.arange(len(values), dtype=jnp.int32)[:, None]
             node = jnp.broadcast_to(root[None], (len(values), count))  # a warp shares a row
-            for _ in range(depth):
+
+            def step(_: Array, node: Array) -> Array:
                 value = values.ravel()[start + whole.feature[node]]
-                node = whole.left[node] + ~goes_left(whole, node, value)
+                return whole.left[node] + ~goes_left(whole, node, value)
+
+            node = lax.fori_loop(0, depth, step, node, unroll=_WALKED_LEVELS)
             return jnp.where(is_used[None, :, None], whole.value[node], 0).sum(1)
 
         most = min(WALKED_TOGETHER // (count * outputs), _CHUNK // values.shape[1])

@@ -4,8 +4,8 @@ from typing import Any
 
 from numba import cuda, uint32
 
+from jaxobj.kernels.cpu.forest import goes_right
 from jaxobj.kernels.gpu.geometry import THREADS, WARP
-from jaxobj.kernels.routing_loops import goes_right
 
 _WARPS = THREADS // WARP
 

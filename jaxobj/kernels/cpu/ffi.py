@@ -18,14 +18,23 @@ from typing import Any
 import jax
 import numba
 import numpy as np
-from jax import Array
 from llvmlite import binding
 from numba import carray
 from numba.extending import register_jitable
 
 from jaxobj._core.process import uninterrupted
-from jaxobj.kernels import ffi_layout as xla
-from jaxobj.kernels.intrinsics import as_arrays, atomic_add, call_address, pointer, symbol_address
+from jaxobj._core.types import PyTree
+from jaxobj.kernels.cpu import ffi_layout as xla
+from jaxobj.kernels.cpu.intrinsics import (
+    as_operands,
+    atomic_add,
+    call_address,
+    operand_types,
+    pointer,
+    symbol_address,
+    type_of,
+    wait_for,
+)
 
 # A call's first argument controls it.
 _KEY, _TASK_COUNT, _INPUTS, _FIRST_OUTPUT_BYTES = range(4)
@@ -33,12 +42,13 @@ _KEY, _TASK_COUNT, _INPUTS, _FIRST_OUTPUT_BYTES = range(4)
 _TASKS, _CLAIMED, _DONE, _HOLDERS, _OPERANDS = range(5)
 
 _TARGET = "jaxobj_loop"
-_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 _IS_LINUX, _HUGE_PAGE, _MADV_HUGEPAGE = sys.platform == "linux", 2**21, 14
 # A program names its loop by a stable key, so that JAX's compilation cache can keep it.
 _LOOP_SLOTS = 4096
 _loops = np.zeros((_LOOP_SLOTS, 2), np.int64)  # key, address
 _lock = threading.Lock()
+
+room = jax.ShapeDtypeStruct
 
 
 @register_jitable
@@ -109,8 +119,7 @@ def _handle(frame_address: int) -> int:
             _let_go(address)
     # This thread works too, and waits only for tasks under way: a busy pool cannot block it.
     call_address(work, address)
-    while atomic_add(_words(address), _DONE, 0) < tasks:
-        call_address(symbol_address(_YIELD), 0)
+    wait_for(_words(address), _DONE, tasks)
     _let_go(address)
     return 0
 
@@ -153,24 +162,25 @@ def can_run() -> bool:
 
 
 @functools.cache
-def _source_hash(folder: Path = Path(__file__).parent) -> str:
+def _source_hash(folder: Path = Path(__file__).parents[1]) -> str:
     """Numba's cache sees changes only to this file, and not to the code that it calls."""
-    files = sorted(folder.glob("*.py"))
+    files = sorted([*folder.glob("*.py"), *folder.glob("cpu/*.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 @functools.cache
-def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
+def _register_loop(loop: Callable[..., None], kinds: Any) -> tuple[int, Any]:
     """Compile `loop` for one list of array types. Returns its key, and the code to keep alive."""
     key = int.from_bytes(
         hashlib.sha256(f"{loop.__name__} {kinds} {_source_hash()}".encode()).digest()[:7]
     )
+    operand_types[key] = kinds
 
     def work(address: int) -> int:
         job = _words(address)
         task = atomic_add(job, _CLAIMED, 1)
         while task < job[_TASKS]:
-            loop(task, job[_TASKS], as_arrays(kinds, job[_OPERANDS:]))
+            loop(task, job[_TASKS], as_operands(key, job[_OPERANDS:]))
             atomic_add(job, _DONE, 1)
             task = atomic_add(job, _CLAIMED, 1)
         _let_go(address)
@@ -184,26 +194,25 @@ def _register_loop(loop: Callable[..., None], kinds: str) -> tuple[int, Any]:
 def launch(
     loop: Callable[..., None],
     tasks: int,
-    inputs: Sequence[Any],
+    inputs: Sequence[PyTree],
     *,
-    updates: Sequence[Array] = (),
-    outputs: Sequence[tuple[tuple[int, ...], Any]] = (),
-) -> Sequence[Array]:
+    updates: Sequence[PyTree] = (),
+    outputs: Sequence[PyTree] = (),
+) -> Sequence[PyTree]:
     """Run `loop(task, tasks, (*inputs, *updates, *outputs))` for every task, in parallel.
 
-    `updates` change in place, and `outputs`, given as shape and dtype, start uninitialised.
-    Both are returned. The loop is compiled for these dtypes, so it never misreads a buffer.
+    Each is an array, None or a tuple of those. `updates` change in place, and `outputs`, given by
+    `room`, start uninitialised. Both are returned. The loop is compiled for these dtypes, so it
+    never misreads a buffer.
     """
-    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in updates]
-    results += [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in outputs]
-    operands: list[Any] = [*inputs, *results]
-    kinds = " ".join(f"{x.dtype}:{x.ndim}" for x in operands)
     with uninterrupted(), _lock:  # Numba imports much of itself only when it first compiles
         _register_handler()
-        key, _ = _register_loop(loop, kinds)
-    aliases = {1 + len(inputs) + i: i for i in range(len(updates))}
-    size = results[0].size * results[0].dtype.itemsize if not updates else 0
-    control = np.array([key, tasks, len(inputs), size], np.int64)
-    return jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)(
-        control, *inputs, *updates
-    )
+        key, _ = _register_loop(loop, type_of((*inputs, *updates, *outputs)))
+    results, structure = jax.tree.flatten((*updates, *outputs))
+    results = [room(x.shape, x.dtype) for x in results]
+    read, changed = jax.tree.leaves(inputs), jax.tree.leaves(updates)
+    aliases = {1 + len(read) + i: i for i in range(len(changed))}
+    size = results[0].size * results[0].dtype.itemsize if not changed else 0
+    control = np.array([key, tasks, len(read), size], np.int64)
+    call = jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)
+    return jax.tree.unflatten(structure, call(control, *read, *changed))

@@ -1,6 +1,7 @@
 """The few machine operations that Numba has no name for."""
 
 import itertools
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,22 @@ from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, the typing context
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 _INT32, _WORD = ir.IntType(32), ir.IntType(64)
 
 
-def _element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
+def element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
     return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+
+
+@intrinsic
+def from_entry(_: Any, array: Any, index: Any) -> Any:
+    """A pointer to `array.flat[index]`, to be indexed on from there."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return element(context, builder, array, *args)
+
+    return types.CPointer(array.dtype)(array, types.uint64), emit
 
 
 @intrinsic
@@ -23,7 +35,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start loading `array.flat[index]` into the cache."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_element(context, builder, array, *args), cgutils.voidptr_t)
+        address = builder.bitcast(element(context, builder, array, *args), cgutils.voidptr_t)
         function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[_INT32] * 3])
         function = builder.module.declare_intrinsic("llvm.prefetch", [address.type], function_type)
         builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
@@ -57,54 +69,81 @@ def copy(_: Any, source: Any, target: Any) -> Any:
     return (types.void(source, target), emit) if is_alike else None
 
 
-@intrinsic
-def as_arrays(_: Any, kinds: Any, addresses: Any) -> Any:
-    """A tuple of arrays, for `kinds` such as `"uint8:2 float32:1"` (a dtype and a rank).
+def type_of(operands: Any) -> Any:
+    """Numba's type for nested tuples of arrays and None."""
+    if operands is None:
+        return types.none
+    if isinstance(operands, tuple):
+        return types.BaseTuple.from_types(list(map(type_of, operands)), type(operands))
+    return types.Array(from_dtype(np.dtype(operands.dtype)), operands.ndim, "C")
 
-    `addresses[i]` holds the addresses of array i's data and of its shape.
-    """
-    if not isinstance(kinds, types.StringLiteral):
+
+operand_types: dict[int, Any] = {}
+
+
+@intrinsic
+def as_operands(_: Any, key: Any, addresses: Any) -> Any:
+    """A value of `operand_types[key]`, given the addresses of each array's data and shape."""
+    if not isinstance(key, types.IntegerLiteral):
         return None
-    parts = [kind.split(":") for kind in kinds.literal_value.split()]
-    result = types.Tuple(
-        [types.Array(from_dtype(np.dtype(d)), int(rank), "C") for d, rank in parts]
-    )
+    result = operand_types[key.literal_value]
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def word(base: Any, index: int) -> Any:
             return builder.load(builder.gep(base, [_WORD(index)]))
 
-        table, arrays = _element(context, builder, addresses, args[1], _WORD(0)), []
-        for index, kind in enumerate(result):
-            fields = context.make_array(kind)(context, builder)
-            dims = builder.inttoptr(word(table, 2 * index + 1), _WORD.as_pointer())
-            shape, size = (
-                [word(dims, axis) for axis in range(kind.ndim)],
-                _WORD(as_dtype(kind.dtype).itemsize),
-            )
-            strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=size))[::-1]
-            data = builder.inttoptr(word(table, 2 * index), fields.data.type)
-            populate_array(fields, data, shape, strides, size, meminfo=None)
-            arrays.append(fields._getvalue())
-        return context.make_tuple(builder, result, arrays)
+        table, places = element(context, builder, addresses, args[1], _WORD(0)), itertools.count()
 
-    return result(kinds, addresses), emit
+        def build(kind: Any) -> Any:
+            if kind == types.none:
+                return context.get_dummy_value()
+            if not isinstance(kind, types.Array):
+                return context.make_tuple(builder, kind, list(map(build, kind)))
+            fields = context.make_array(kind)(context, builder)
+            data = builder.inttoptr(word(table, next(places)), fields.data.type)
+            dims = builder.inttoptr(word(table, next(places)), _WORD.as_pointer())
+            shape = [word(dims, axis) for axis in range(kind.ndim)]
+            size = _WORD(as_dtype(kind.dtype).itemsize)
+            strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=size))[::-1]
+            populate_array(fields, data, shape, strides, size, meminfo=None)
+            return fields._getvalue()
+
+        return build(result)
+
+    return result(key, addresses), emit
 
 
 @intrinsic
-def add_vector(_: Any, array: Any, index: Any, values: Any) -> Any:
-    """Add a tuple of float64 to the entries from `array.flat[index]`, in one instruction."""
+def bits_in_order(_: Any, value: Any) -> Any:
+    """An unsigned integer of a float's size, which sorts as the float does."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        vector_type = ir.VectorType(ir.DoubleType(), len(values))
-        vector = vector_type(ir.Undefined)
-        for lane, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
-            vector = builder.insert_element(vector, value, _INT32(lane))
-        address = _element(context, builder, array, *args[:2])
-        address = builder.bitcast(address, vector_type.as_pointer())
-        builder.store(builder.fadd(builder.load(address, align=8), vector), address, align=8)
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.IntType(value.bitwidth)
+        bits, top = builder.bitcast(args[0], kind), value.bitwidth - 1
+        return builder.xor(bits, builder.or_(builder.ashr(bits, kind(top)), kind(1 << top)))
 
-    return types.void(array, types.uint64, values), emit
+    return types.Integer.from_bitwidth(value.bitwidth, signed=False)(value), emit
+
+
+def _vector_store(is_added: bool) -> Any:
+    def store(_: Any, array: Any, index: Any, values: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            vector_type = ir.VectorType(ir.DoubleType(), len(values))
+            vector = vector_type(ir.Undefined)
+            for lane, value in enumerate(cgutils.unpack_tuple(builder, args[2])):
+                vector = builder.insert_element(vector, value, _INT32(lane))
+            address = element(context, builder, array, *args[:2])
+            address = builder.bitcast(address, vector_type.as_pointer())
+            vector = builder.fadd(builder.load(address, align=8), vector) if is_added else vector
+            builder.store(vector, address, align=8)
+
+        return types.void(array, types.uint64, values), emit
+
+    return intrinsic(store)
+
+
+# Add or put a tuple of float64 to the entries from `array.flat[index]`, in one instruction.
+add_vector, put_vector = _vector_store(True), _vector_store(False)
 
 
 @intrinsic
@@ -112,10 +151,20 @@ def atomic_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
     """Add to an int64 entry that threads share, and return what it held."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _element(context, builder, array, *args[:2])
+        address = element(context, builder, array, *args[:2])
         return builder.atomic_rmw("add", address, args[2], "acq_rel")
 
     return types.int64(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return types.uint64(types.uint64), emit
 
 
 @intrinsic
@@ -153,3 +202,10 @@ def symbol_address(_: Any, name: Any) -> Any:
         return builder.ptrtoint(symbol, _WORD)
 
     return types.int64(name), emit
+
+
+@extending.register_jitable(_nrt=False)
+def wait_for(counters: Any, index: int, count: int) -> None:
+    """Until other threads have raised `counters.flat[index]` to `count`."""
+    while atomic_add(counters, index, 0) < count:
+        call_address(symbol_address(_YIELD), 0)

@@ -1,0 +1,1 @@
+"""The CPU kernel: Numba loops, called from inside the compiled program."""

@@ -1,0 +1,46 @@
+"""How Numba compiles the loops, and the formulae that it shares with JAX."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numba.extending import register_jitable
+
+from jaxobj.kernels import formulae
+from jaxobj.kernels.cpu import packs  # noqa: F401  (it teaches Numba `where` and `halved`)
+
+F = TypeVar("F", bound=Callable[..., object])
+Buffer = np.ndarray[Any, Any]
+
+# Without its runtime, Numba counts no references to a slice, and cannot allocate.
+_OPTIONS = dict(_nrt=False, error_model="numpy")
+
+
+def inner(function: F) -> F:
+    """A function for loops to call."""
+    return cast(F, register_jitable(**_OPTIONS)(function))
+
+
+def small(function: F) -> F:
+    """The same, for one that must be inlined."""
+    return cast(F, register_jitable(**_OPTIONS, forceinline=True)(function))
+
+
+def loop(function: F) -> F:
+    """A function for `launch`. It may allocate.
+
+    Numba optimises a function again with each of its callers, so this one is not compiled apart.
+    """
+    return cast(F, register_jitable(_nrt=True, error_model="numpy")(function))
+
+
+@inner
+def share(task: int, tasks: int, size: int) -> tuple[int, int]:
+    """A task's even part of `range(size)`."""
+    return size * task // tasks, size * (task + 1) // tasks
+
+
+for _, _formula in inspect.getmembers(formulae, inspect.isfunction):
+    if _formula.__module__ == formulae.__name__ and _formula.__name__ not in ("where", "halved"):
+        small(_formula)

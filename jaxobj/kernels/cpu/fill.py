@@ -1,0 +1,196 @@
+"""Adding rows into bins, exactly.
+
+Each value is first rounded to a multiple of 2⁻⁵¹ of its channel's total size. No float64 sum of
+those is ever rounded, so neither the number of threads nor a subtraction leaves a trace.
+
+A bin's *lanes* are its channels, padded to fill a vector. More than eight, which is a cache line,
+are filled in *layers* of eight.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import uint64
+from numba.extending import register_jitable
+
+from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share, small
+from jaxobj.kernels.cpu.intrinsics import add_vector, bits_in_order, clear, from_entry, prefetch
+from jaxobj.kernels.cpu.lists import list_rows
+from jaxobj.kernels.cpu.packs import add_pack, load_rounded
+
+AHEAD = 16  # rows between a prefetch and its use
+
+
+class Values(NamedTuple):
+    """Each row's. One output's stay apart; with four lanes, the third counts the rows."""
+
+    g: Any
+    h: Any
+    joined: Any  # `[rows, lanes]` for more outputs. Either this is empty, or the others are
+    # The outputs, and the *witness*: a lane that nearly always rises with each row.
+    numbers: Any
+
+
+class Table(NamedTuple):
+    """What is summed."""
+
+    codes: Any  # [rows, features]
+    values: Values
+    starts: Any  # [features]: where each one's bins are among all
+    widths: Any
+    is_usable: Any  # [features], or empty for all
+
+
+class Columns(NamedTuple):
+    """The features that are summed."""
+
+    features: Buffer
+    starts: Buffer  # where their bins are while they are filled, and then where the last end
+    are_regular: bool  # whether they are all the features, and have 256 bins each
+
+
+@inner
+def staggered(start: Any) -> Any:
+    """At an even stride, the busy bins of binary columns would all compete for one cache set."""
+    return start + start // 64
+
+
+@loop
+def columns_of(table: Table) -> Columns:
+    size, count, end, are_regular = len(table.widths), 0, 0, True
+    features, starts = np.empty(size, np.uint32), np.empty(size + 1, np.uint32)
+    for feature in range(size):
+        is_last_chance = count == 0 and feature == size - 1  # the root's sums are always wanted
+        if len(table.is_usable) == 0 or table.is_usable[feature] or is_last_chance:
+            features[count], starts[count] = feature, staggered(end)
+            count, end = count + 1, end + table.widths[feature]
+        are_regular &= table.widths[feature] == 256
+    starts[count] = staggered(end)
+    return Columns(features[:count], starts, are_regular and count == size)
+
+
+@register_jitable(_nrt=False, fastmath={"reassoc"})
+def _measure(values: Values, first: int, last: int, sizes: Buffer) -> None:
+    """Each lane's total size; then the least witness of a row that is not all zeros."""
+    clear(sizes)
+    g, h, joined = values.g[first:last], values.h[first:last], values.joined[first:last]
+    least = none = bits_in_order(h.dtype.type(np.inf))
+    pull, bend, witness = 0.0, 0.0, values.numbers[1]
+    for row in range(uint64(len(g))):
+        a, b = g.flat[uint64(row)], h.flat[uint64(row)]
+        pull, bend = pull + abs(a), bend + abs(b)
+        least = min(least, bits_in_order(b) if ((a != 0) | (b != 0)) & (witness == 1) else none)
+    sizes[0], sizes[1] = pull, bend
+    for row in range(len(joined)):
+        own, is_heard = joined[row], False
+        for lane in range(len(own)):
+            sizes[lane], is_heard = sizes[lane] + abs(own[lane]), is_heard | (own[lane] != 0)
+        least = min(least, bits_in_order(own[witness]) if is_heard else none)
+    sizes[-1] = least
+
+
+@loop
+def start_tree(task: int, tasks: int, arrays: Any) -> None:
+    """List the roots' rows, and measure the lanes, by shard."""
+    counts, node, values, _, lists, sizes = arrays
+    rows, ends, each = counts[0], np.empty(counts[1] + 2, np.int64), lists.order.shape[1]
+    for shard in range(*share(task, tasks, len(sizes))):
+        list_rows(lists, shard, rows, node, ends)
+        _measure(values, shard * each, (shard + 1) * each, sizes[shard])
+
+
+@inner
+def find_shifts(sizes: Buffer, shifts: Buffer) -> None:
+    """For each lane, a number that rounds a value if it is added and then taken away."""
+    for lane in range(len(shifts)):
+        total = 0.0
+        for shard in range(len(sizes)):
+            total += sizes[shard, lane]
+        shifts[lane] = math.ldexp(3.0, math.frexp(total)[1])
+
+
+@inner
+def has_faint_rows(sizes: Buffer, shift: float, like: Buffer) -> bool:
+    """Whether some row may not raise the witness. If not, that shows which bins are empty."""
+    unit, found = bits_in_order(like.dtype.type(shift * 2.0**-51)), False
+    for shard in range(len(sizes)):
+        found |= sizes[shard, -1] <= unit
+    return found
+
+
+@small
+def _place(features: Any, places: Buffer, index: Any, codes: Buffer, width: Any) -> Any:
+    """Where a row's bin is. With no `features`, they follow one another, with 256 bins each."""
+    if features is None:
+        return (index * uint64(staggered(256)) + codes[index]) * width
+    return places[index] + codes[features[index]] * width
+
+
+@small
+def _add_row(
+    add: Any, sums: Buffer, codes: Buffer, features: Any, places: Buffer, value: Any, width: int
+) -> None:
+    """The hot loop: one vector add for each feature."""
+    f, count, lanes = uint64(0), uint64(len(places)), uint64(width)
+    while f + uint64(4) <= count:
+        a = _place(features, places, f, codes, lanes)
+        b = _place(features, places, f + uint64(1), codes, lanes)
+        c = _place(features, places, f + uint64(2), codes, lanes)
+        d = _place(features, places, f + uint64(3), codes, lanes)
+        for place in (a, b, c, d):
+            add(sums, place, value)
+        f += uint64(4)
+    while f < count:
+        add(sums, _place(features, places, f, codes, lanes), value)
+        f += uint64(1)
+
+
+@small
+def _fetch(codes: Buffer, row: Any, span: tuple[Any, Any]) -> None:
+    start = row * uint64(codes.shape[1])
+    prefetch(codes, start + span[0])
+    prefetch(codes, start + ((span[0] + span[1]) >> uint64(1)))
+    prefetch(codes, start + span[1])
+
+
+@inner
+def add_pairs(
+    sums: Buffer, rows: Buffer, codes: Buffer, features: Any, places: Buffer,
+    span: tuple[Any, Any], g: Buffer, h: Buffer, shifts: Buffer,
+) -> None:  # fmt: skip
+    """For one output. `span` is the first and last of the features."""
+    shift_g, shift_h = shifts[0], shifts[1]
+    first = span[0] if features is None else uint64(0)
+    for position in range(len(rows) - AHEAD):
+        later, row = uint64(rows[uint64(position + AHEAD)]), uint64(rows[uint64(position)])
+        _fetch(codes, later, span)
+        prefetch(g, later)
+        prefetch(h, later)
+        a, b = (g.flat[row] + shift_g) - shift_g, (h.flat[row] + shift_h) - shift_h
+        own = from_entry(codes, row * uint64(codes.shape[1]) + first)
+        if sums.shape[1] == 2:
+            _add_row(add_vector, sums, own, features, places, (a, b), 2)
+        else:
+            _add_row(add_vector, sums, own, features, places, (a, b, 1.0, 0.0), 4)
+
+
+@inner
+def add_packs(
+    sums: Buffer, rows: Buffer, codes: Buffer, features: Buffer, places: Buffer,
+    span: tuple[Any, Any], joined: Buffer, shifts: Buffer, lane: Any,
+) -> None:  # fmt: skip
+    """The same for the four or eight lanes from `lane` on."""
+    lanes = uint64(joined.shape[1])
+    for position in range(len(rows) - AHEAD):
+        later, row = uint64(rows[uint64(position + AHEAD)]), uint64(rows[uint64(position)])
+        _fetch(codes, later, span)
+        prefetch(joined, later * lanes + lane)
+        own, at = from_entry(codes, row * uint64(codes.shape[1])), row * lanes + lane
+        if lanes == 4:
+            _add_row(
+                add_pack, sums, own, features, places, load_rounded(joined, at, shifts, 0, 4), 4
+            )
+        else:
+            eight = load_rounded(joined, at, shifts, lane, 8)
+            _add_row(add_pack, sums, own, features, places, eight, 8)

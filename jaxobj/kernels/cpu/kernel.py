@@ -1,0 +1,190 @@
+"""The CPU kernel, which launches the loops."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._core.pytree import pytree, static
+from jaxobj.kernels.base import (
+    Choice,
+    Codes,
+    Forest,
+    Index,
+    Layout,
+    Level,
+    Partition,
+    Question,
+    Scanner,
+    Shape,
+    Stats,
+)
+from jaxobj.kernels.cpu import waves
+from jaxobj.kernels.cpu.choice import Answer
+from jaxobj.kernels.cpu.ffi import launch, room
+from jaxobj.kernels.cpu.fill import Table, Values, staggered, start_tree
+from jaxobj.kernels.cpu.forest import sum_forest
+from jaxobj.kernels.cpu.lists import Lists, label_rows, route_rows
+from jaxobj.kernels.cpu.pool import SPARE, Pool
+from jaxobj.kernels.cpu.rows import encode, sum_groups
+from jaxobj.kernels.cpu.sorting import sort_and_sum
+from jaxobj.kernels.xla import Blocks, XlaKernel, by_block
+
+_SHARD_ROWS = 2**16
+_STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
+
+
+def _tasks(steps: int) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, steps // _STEPS_PER_TASK))
+
+
+def _integers(*values: Any) -> Array:
+    return jnp.stack([jnp.asarray(value, jnp.int32) for value in values])
+
+
+def _one(value: Index) -> Array:
+    return jnp.asarray(value, jnp.int32)[None]
+
+
+class NativeKernel(XlaKernel):
+    def partition(
+        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, is_full: bool,
+    ) -> Partition:  # fmt: skip
+        if is_full or self.axis is not None:  # a solve, or a sum over devices, before the gains
+            return super().partition(
+                codes, layout, stats, node, shape, is_usable=is_usable, is_full=is_full
+            )
+        return _start(codes, layout, stats, node, shape, is_usable)
+
+    def running_sums(
+        self, codes: Array, layout: Layout, stats: Stats, slot: Array | None,
+        slots: int,
+    ) -> Blocks:  # fmt: skip
+        start = _start(Codes(codes, codes), layout, stats, slot, Shape(slots, slots, slots), None)
+        pool, _ = start.launch(0, slots, slots, None, None)
+        sums = pool.sums[:, : sum(x.shape[1] for x in stats), : layout.size]
+        return by_block(self.across_devices(sums), layout)
+
+    def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
+        codes = room(values.shape, dtype), room(values.shape[::-1], dtype)
+        return Codes(*launch(encode, _tasks(4 * values.size), [values, thresholds], outputs=codes))
+
+    def group_sums(self, values: Array, group: Array, groups: int) -> Array:
+        tasks = _tasks(values.size)
+        sums = room((tasks, groups, values.shape[1]), np.float64)
+        (sums,) = launch(sum_groups, tasks, [values, group], outputs=[sums])
+        return self.across_devices(sums.sum(0))
+
+    def sorted_sums(self, keys: Array, stats: Array) -> tuple[Array, Array]:
+        sums = room((len(keys), stats.shape[1], keys.shape[1] + 1), np.float64)
+        ordered, sums = launch(
+            sort_and_sum, _tasks(4 * keys.size), [keys, stats], outputs=[keys, sums]
+        )
+        return ordered, sums
+
+    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+        return launch(
+            sum_forest,
+            min(len(values), _tasks(len(values) * len(forest.left) * depth // 4)),
+            [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, *forest],
+            outputs=[room((len(values), forest.value.shape[2]), forest.value.dtype)],
+        )[0]
+
+
+def _start(
+    codes: Codes, layout: Layout, stats: Stats, node: Array | None, shape: Shape,
+    is_usable: Array | None,
+) -> "_NativePartition":  # fmt: skip
+    (rows, features), channels = codes.by_row.shape, sum(x.shape[1] for x in stats)
+    tasks, outputs, none = _tasks(4 * rows), stats[0].shape[1], jnp.zeros((0, 1), stats[0].dtype)
+    lanes = 2 if channels == 2 else 4 if channels <= 4 else -(-channels // 8) * 8
+    numbers = np.array([outputs, outputs if len(stats) == 2 else channels - 1])
+    if outputs == stats[1].shape[1] == 1:
+        values = Values(stats[0], stats[1], none, numbers)
+    else:
+        padding = jnp.zeros((rows, lanes - channels), none.dtype)
+        values = Values(none, none, jnp.hstack([*stats, padding]), numbers)
+    shards = tasks * -(-rows // (_SHARD_ROWS * tasks))
+    pool = Pool(
+        room((shape.width, channels + channels % 2, layout.size + SPARE), np.float64),
+        room((shape.width, layout.size), codes.by_row.dtype),
+        room((shape.width, features), np.int32),
+        room((shape.nodes,), np.int32),
+        room((layout.size,), bool),
+    )
+    lists = Lists(
+        room((shards, -(-rows // shards)), np.uint16),
+        room((2, shape.nodes, shards, 2), np.int32),
+        room((shape.nodes,), np.int32),
+    )
+    # The pool is made here since, unlike `jnp.empty`, that leaves its pages untouched.
+    pool, lists, sizes = launch(
+        start_tree,
+        tasks,
+        [np.array([rows, shape.roots]), np.zeros(0, np.int32) if node is None else node, values],
+        outputs=[pool, lists, room((shards, lanes + 1), np.float64)],
+    )
+    is_usable = jnp.zeros(0, bool) if is_usable is None else is_usable
+    table = Table(codes.by_row, values, *layout.spans(), is_usable)
+    return _NativePartition(layout, codes.by_feature, table, sizes, lists, pool)
+
+
+@pytree
+class _NativePartition(Scanner):
+    layout: Layout = static()
+    columns: Array  # the codes, by feature
+    table: Table
+    sizes: Array
+    lists: Lists
+    pool: Pool
+
+    def launch(
+        self, first: Index, stop: Index, width: int, question: Question | None, answer: Any
+    ) -> tuple[Pool, Any]:
+        table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
+        threads = _tasks((table.codes.size + 16 * bins) * lanes // 8)
+        buffers = waves.buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
+        pool, _, _, answer = launch(
+            waves.sum_wave,
+            threads,
+            [_one(first), _one(stop), table, self.lists, self.sizes, question],
+            updates=[self.pool, jnp.zeros((width + 1, 2), np.int64)],
+            outputs=[room((buffers, -(-lanes // 8), bins, min(lanes, 8)), np.float64), answer],
+        )
+        return pool, answer
+
+    def best(
+        self, first: Index, stop: Index, width: int, question: Question
+    ) -> tuple["_NativePartition", Choice, Array]:
+        dtype, outputs = question.rules.dtype, question.by_output.shape[1]
+        number, (_, widths) = room((width,), dtype), self.layout.spans()
+        choice = Choice(
+            number, room((width,), np.int32), number, room((width,), bool),
+            room((width, 3, outputs), dtype), room((width, 3), dtype),
+        )  # fmt: skip
+        each = width, len(widths)
+        answer = Answer(
+            choice, room((width, widths.max()), bool), room(each, dtype), room(each, np.int32)
+        )
+        pool, answer = self.launch(first, stop, width, question, answer)
+        return dataclasses.replace(self, pool=pool), answer.choice, answer.goes_left
+
+    def descend(self, level: Level, width: int, levels_left: Index) -> Partition:
+        splits = [level.feature, level.left, level.goes_left]
+        (lists,) = launch(
+            route_rows,
+            _tasks(4 * len(self.table.codes)),
+            [_one(level.first), _one(level.stop), self.columns, *splits],
+            updates=[self.lists],
+        )
+        return dataclasses.replace(self, lists=lists)
+
+    def leaves(self, left: Array, nodes: Index) -> Array:
+        rows = len(self.table.codes)
+        inputs = [_one(nodes), left, self.lists]
+        return launch(label_rows, _tasks(rows), inputs, outputs=[room((rows,), np.int32)])[0]

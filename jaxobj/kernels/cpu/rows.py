@@ -1,0 +1,58 @@
+"""Passes that take each row by itself: into its bins, and into its group's sum."""
+
+from typing import Any
+
+import numpy as np
+from numba import uint32, uint64
+
+from jaxobj.kernels.cpu.compiling import inner, loop, share
+from jaxobj.kernels.cpu.intrinsics import clear
+
+_ENCODED_TOGETHER = 128  # rows, whose searches overlap
+
+
+@inner
+def _halve(column: Any, edges: Any, stride: int, code: Any) -> None:
+    last = uint32(len(edges) - 1)
+    for row in range(len(column)):
+        probe = min(uint32(code[row] + uint32(stride - 1)), last)
+        code[row] += uint32(stride) * (column[row] >= edges[probe])
+
+
+@loop
+def encode(task: int, tasks: int, arrays: Any) -> None:
+    """A binary search of each value's thresholds."""
+    values, thresholds, by_row, by_feature = arrays
+    column, code = np.empty(_ENCODED_TOGETHER, values.dtype), np.empty(_ENCODED_TOGETHER, np.uint32)
+    first, last = share(task, tasks, len(values))
+    longest = 1
+    while 2 * longest < thresholds.shape[1]:
+        longest *= 2
+    for start in range(first, last, _ENCODED_TOGETHER):
+        count = min(_ENCODED_TOGETHER, last - start)
+        for f in range(len(thresholds)):
+            for row in range(count):
+                column[row], code[row] = values[uint64(start + row), f], 0
+            stride = longest
+            while stride:
+                _halve(column[:count], thresholds[f], stride, code)
+                stride >>= 1
+            for row in range(count):
+                by_row[uint64(start + row), f] = by_feature[f, uint64(start + row)] = code[row]
+
+
+@loop
+def sum_groups(task: int, tasks: int, arrays: Any) -> None:
+    """Sum a task's rows by group into `sums[task]`."""
+    values, group, sums = arrays
+    first, last = share(task, tasks, len(values))
+    own, channels = sums[task], values.shape[1]
+    clear(own)
+    for index in range(uint64(first), uint64(last)):
+        row = uint64(index)
+        at = min(uint64(group[row]), uint64(len(own) - 1))
+        if channels == 1:
+            own[at, 0] += values[row, 0]
+        else:
+            for channel in range(uint64(channels)):
+                own[at, uint64(channel)] += values[row, uint64(channel)]

@@ -1,0 +1,151 @@
+"""What a tree's shape and splits are held to, besides the regularisers."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxobj._core.arrays import scalar, whole_number
+from jaxobj._core.memory import require_memory
+from jaxobj._core.pytree import pytree, static
+from jaxobj._core.status import Fault, Status, first_fault, flag
+from jaxobj._core.types import Interactions, Monotone
+from jaxobj.data.binning import BinnedData
+from jaxobj.data.schema import Schema, column_position
+from jaxobj.splits.binned import footprint
+from jaxobj.splits.stats import Channels
+from jaxobj.trees.monotone import read_monotone
+
+MAX_DEPTH = 24  # level by level
+MAX_LEAVES = 2**17
+_USUAL_DEPTH = 6
+
+
+class Sizes(NamedTuple):
+    """Room for the largest tree that the limits and the number of rows allow."""
+
+    depth: int
+    leaves: int
+    is_best_first: bool
+
+    @property
+    def nodes(self) -> int:
+        return 2 * self.leaves - 1
+
+    @property
+    def width(self) -> int:
+        """The most nodes that are searched together."""
+        return 2 if self.is_best_first else min(2 ** (self.depth - 1), self.leaves)
+
+    @property
+    def kept(self) -> int:
+        """The most nodes whose sums are needed at a time."""
+        return self.leaves if self.is_best_first else self.width
+
+
+@pytree
+class Limits:
+    sizes: Sizes = static()
+    min_rows: Array | None = None
+    monotone: Array | None = None  # [features]: −1, 0 or 1
+    groups: Array | None = None  # [groups, features]: those that may meet on a path
+    node_share: Array | None = None  # of the features, for each node
+    # The rest differs from tree to tree.
+    seed: Array | None = None  # for the nodes' draws
+    is_usable: Array | None = None  # [features]
+    luck: Array | None = None  # see `Search`
+    # For each column after the features, the feature that it stands for.
+    stand_ins: tuple[int, ...] = static(default=())
+
+    def status(self) -> Status:
+        rows, share = self.min_rows, self.node_share
+        return first_fault(
+            flag(Fault.MIN_CHILD_ROWS, rows is not None and ~((rows >= 0) & (rows < jnp.inf))),
+            flag(Fault.COLSAMPLE_NODE, share is not None and ~((share > 0) & (share <= 1))),
+        )
+
+    def drawn_by(self, key: Array | None) -> "Limits":
+        if self.node_share is None or key is None:
+            return self
+        return dataclasses.replace(self, seed=jax.random.bits(key, dtype=jnp.uint32))
+
+    def sources(self, columns: int) -> np.ndarray:
+        """The feature of each column."""
+        return np.r_[: columns - len(self.stand_ins), self.stand_ins].astype(np.int32)
+
+
+def read_share(share: ArrayLike, name: str) -> Array | None:
+    return None if isinstance(share, int | float) and share == 1 else scalar(share, name)
+
+
+def read_key(key: object, **shares: Array | None) -> Array | None:
+    """None, unless one of the `shares` is to be drawn."""
+    if not (names := [name for name, share in shares.items() if share is not None]):
+        return None
+    if key is None:
+        raise ValueError(f"`{names[0]}` needs `key=`, such as `jax.random.key(0)`.")
+    if not isinstance(key, int | np.integer | np.ndarray | jax.Array):
+        raise TypeError(f"`key` must be a JAX key or an integer seed, not {key!r}.")
+    return jax.random.key(key) if isinstance(key, int | np.integer) else jnp.asarray(key)
+
+
+def _read_sizes(max_depth: int | None, max_leaves: int | None, rows: int) -> Sizes:
+    most = 2 ** max(1, (rows - 1).bit_length())
+    if max_leaves is None:
+        depth = _USUAL_DEPTH if max_depth is None else max_depth
+        depth = whole_number(depth, "max_depth", 1, MAX_DEPTH)
+        return Sizes(depth, min(2**depth, most), False)
+    leaves = min(whole_number(max_leaves, "max_leaves", 2, MAX_LEAVES), most)
+    depth = leaves if max_depth is None else whole_number(max_depth, "max_depth", 1, MAX_LEAVES)
+    return Sizes(min(depth, leaves - 1), min(leaves, 2**depth), True)
+
+
+def _read_groups(interactions: Interactions | None, schema: Schema) -> Array | None:
+    def is_list(value: object) -> bool:
+        return isinstance(value, Iterable) and not isinstance(value, str | dict)
+
+    if interactions is None:
+        return None
+    given = list(interactions) if is_list(interactions) else [interactions]
+    groups = np.zeros((max(1, len(given)), len(schema)), bool)
+    for group, keys in zip(groups, given, strict=False):
+        if not is_list(keys) or not is_list(interactions):
+            raise TypeError(
+                "`interactions` must be a list of lists of columns, such as "
+                f"[['age', 'sex'], ['income']]; got {interactions!r}."
+            )
+        group[[column_position(k, schema.names, len(schema), "interactions") for k in keys]] = True
+    return jax.device_put(groups)
+
+
+def read_limits(
+    data: BinnedData, channels: Channels, max_depth: int | None, max_leaves: int | None,
+    min_child_rows: ArrayLike, monotone: Monotone | None, interactions: Interactions | None,
+    colsample_node: ArrayLike,
+) -> Limits:  # fmt: skip
+    sizes = _read_sizes(max_depth, max_leaves, len(data))
+    counts_rows = not (isinstance(min_child_rows, int) and min_child_rows in (0, 1))
+    channels, option = channels._replace(counts_rows=counts_rows), "max_depth"
+    shape = f"depth {sizes.depth}"
+    if sizes.is_best_first:
+        option, shape = "max_leaves", f"{sizes.leaves} leaves"
+    require_memory(
+        # A CPU may hold two levels, and the lighter siblings before they are merged.
+        20 * sizes.kept * data.layout.size * channels.size
+        if jax.default_backend() == "cpu"
+        else footprint(data, sizes.width, channels),
+        f"The histograms for {shape}, {data.layout.size} bins and {channels.outputs} outputs",
+        f"Lower `{option}` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
+    )
+    return Limits(
+        sizes,
+        scalar(min_child_rows, "min_child_rows") if counts_rows else None,
+        read_monotone(monotone, data.schema, channels.is_full),
+        _read_groups(interactions, data.schema),
+        read_share(colsample_node, "colsample_node"),
+    )
