@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxobj
 from jaxobj.data import binning
 from jaxobj.kernels import dispatch
-from jaxobj.kernels.gpu import cuda, scatter
+from jaxobj.kernels.gpu import cuda, plain
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.stats import Channels
 
@@ -67,7 +67,7 @@ def test_every_stage_lowers_for_cuda_without_the_host(stage):
 
 
 def test_the_gpu_program_in_small_chunks_gives_the_cpu_model(monkeypatch):
-    monkeypatch.setattr(scatter, "_CHUNK", 2500)
+    monkeypatch.setattr(plain, "_CHUNK", 2500)
     options = dict(rounds=3, max_depth=3, categorical=[4], sample_weight=np.arange(1200) % 3)
     with jaxobj.use_kernel("gpu"):
         margin = jaxobj.fit("squared_error", X, y, **options).margin(X)
@@ -112,7 +112,7 @@ def test_a_jax_that_lacks_the_ptx_call_gets_a_warning_and_plain_xla(monkeypatch)
     monkeypatch.setattr(cuda, "has_card", lambda: True)  # and a CPU does lack it
     monkeypatch.setattr(dispatch, "can_run", cuda.can_run.__wrapped__)
     with pytest.warns(UserWarning, match="CUDA kernel cannot run"):
-        assert dispatch._kernel_type("cuda", "auto") is scatter.ScatterKernel
+        assert dispatch._kernel_type("cuda", "auto") is plain.GpuKernel
 
 
 def test_asking_a_cpu_for_the_cuda_kernel_is_an_error():

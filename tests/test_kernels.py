@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import run_script
 
 import jaxobj
-from jaxobj.kernels.cpu import kernel as native
+from jaxobj.kernels.cpu import native
 
 LONG_FIT = """
 import os, signal, threading, time, jax, numpy as np, jaxobj

@@ -23,8 +23,8 @@ from jaxobj._core.process import uninterrupted
 from jaxobj.boosting import loop
 from jaxobj.kernels import dispatch
 from jaxobj.kernels.cpu import ffi, ffi_layout
-from jaxobj.kernels.cpu.kernel import NativeKernel
-from jaxobj.kernels.xla import XlaKernel
+from jaxobj.kernels.cpu.native import NativeKernel
+from jaxobj.kernels.cpu.plain import CpuKernel
 
 X, y = reference.table(60, 3, missing=0)
 ONES, GIB = np.ones(60, np.float32), 2**30
@@ -206,7 +206,7 @@ def test_an_unknown_ffi_layout_gets_a_warning_and_xla(old, new, is_known, tmp_pa
         assert dispatch._kernel_type("cpu", "auto") is NativeKernel
     else:
         with pytest.warns(UserWarning, match="unknown layout.*XLA kernel is used"):
-            assert dispatch._kernel_type("cpu", "auto") is XlaKernel
+            assert dispatch._kernel_type("cpu", "auto") is CpuKernel
 
 
 @pytest.mark.parametrize(("release", "is_known"), [("0.10.0", True), ("1.0.0", False)])

@@ -1,18 +1,16 @@
 """Choosing the thresholds between bins. `xp` is NumPy on the host, and `jax.numpy` elsewhere."""
 
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
+import joblib
 import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import float_type
-from jaxobj._core.control import in_groups
 from jaxobj._core.types import EitherArray
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Kernel
@@ -103,7 +101,7 @@ def host_thresholds(
         own = schema.from_origins(values[:, feature], feature).astype(dtype, copy=False)
         return _host_column(own, weight, max_bins)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
         return np.stack(list(pool.map(column, range(len(schema)))))
 
 
@@ -125,18 +123,12 @@ def device_thresholds(
 ) -> Array:
     """The same thresholds for values that are traced, on a GPU, or sharded."""
 
-    def column(values: Array) -> Array:
-        distinct, before = _distinct(kernel, values, weight)
+    def column(kernel: Kernel, feature: Array) -> Array:
+        distinct, before = _distinct(kernel, values[:, feature], weight)
         if kernel.axis is not None:
             kept = _bin_starts(jnp, before, min(len(values), max(_SUMMARY_SIZE, max_bins)))
             summary = distinct[kept], jnp.diff(before[kept], append=before[-1:])
             distinct, before = _distinct(kernel, *lax.all_gather(summary, kernel.axis, tiled=True))
         return _thresholds(jnp, distinct.__getitem__, before, max_bins)
 
-    if not kernel.fixed_trips:
-        return lax.map(column, values.T)
-
-    def columns(features: Array) -> Array:  # sliced first, so that no whole copy is made
-        return jax.vmap(column, 1)(lax.dynamic_slice_in_dim(values, features[0], len(features), 1))
-
-    return in_groups(columns, jnp.arange(values.shape[1]), _CELLS_AT_A_TIME // len(values))
+    return kernel.map(column, jnp.arange(values.shape[1]), _CELLS_AT_A_TIME // len(values))

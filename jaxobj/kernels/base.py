@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+S = TypeVar("S")
+T = TypeVar("T")
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
 Stats = tuple[Array, ...]  # `[rows, columns]`: gradients, Hessians and perhaps 1 for each row
@@ -200,11 +203,23 @@ class Kernel(abc.ABC):
     axis: MeshAxis | None = None
     wide: DTypeLike = np.float64
     members: int = 1  # of a batch, that run together
-    # A GPU waits for the host to test a loop's condition, so there every trip count is fixed.
-    fixed_trips: ClassVar[bool] = False
+    # Whether each level of a tree is compiled by itself, with a place for every node it may have.
+    unrolls_levels: ClassVar[bool]
 
     def across_devices(self, sums: Array) -> Array:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)
+
+    @abc.abstractmethod
+    def map(self, function: Callable[["Kernel", S], T], arrays: S, most: int) -> T:
+        """`function` of each entry along the first axis, with at `most` so many under way."""
+
+    @abc.abstractmethod
+    def nodes_at_a_time(self, width: int, sums: int) -> int:
+        """Of a level, for JAX to scan, if each node has so many `sums`."""
+
+    @abc.abstractmethod
+    def running_sum(self, values: Array, reverse: bool = False) -> Array:
+        """Like `lax.cumsum`."""
 
     def highest(self, gains: Array) -> tuple[Array, Array, Array]:
         """The first maximum of a matrix, with its row and its column."""

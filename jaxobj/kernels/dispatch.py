@@ -5,7 +5,6 @@ kernel is traced, a CUDA program holds no CPU call, and the function may use flo
 transformation outside it seeing a 64-bit value.
 """
 
-import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable, Hashable, Sequence
@@ -19,15 +18,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
-from jaxobj._core.control import in_groups
 from jaxobj._core.process import allows_nan, uninterrupted
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Kernel, MeshAxis
+from jaxobj.kernels.cpu.plain import CpuKernel
 from jaxobj.kernels.gpu.cuda import CudaKernel, can_run, has_card
-from jaxobj.kernels.gpu.launch import MAX_MEMBERS
-from jaxobj.kernels.gpu.scatter import ScatterKernel, TangentKernel
+from jaxobj.kernels.gpu.plain import GpuKernel, TangentKernel
 from jaxobj.kernels.sharding import RowShards
-from jaxobj.kernels.xla import XlaKernel
 
 T = TypeVar("T")
 _Shapes = tuple[jax.core.ShapedArray, ...]
@@ -67,13 +64,13 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
     if platform == "cuda" and not is_plain and (choice == "cuda" or can_run()):
         return CudaKernel
     if platform != "cpu" or choice == "gpu":
-        return ScatterKernel
+        return GpuKernel
     if is_plain or not _has_numba():
-        return XlaKernel
+        return CpuKernel
     with uninterrupted():
-        from jaxobj.kernels.cpu import ffi, kernel
+        from jaxobj.kernels.cpu import ffi, native
 
-        return kernel.NativeKernel if ffi.can_run() else XlaKernel
+        return native.NativeKernel if ffi.can_run() else CpuKernel
 
 
 class _Call(NamedTuple):
@@ -96,17 +93,7 @@ def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
         merged = (a if b is None else b for a, b in zip(leaves, own, strict=True))
         return _run(call._replace(batches=call.batches[:-1]), kernel, *merged)
 
-    def group(own: list[Array | None]) -> PyTree:
-        members = kernel.members * len(jax.tree.leaves(own)[0])
-        return jax.vmap(functools.partial(member, dataclasses.replace(kernel, members=members)))(
-            own
-        )
-
-    # A CPU takes the members in turn, each in its own cache. A grid cannot be empty.
-    if not kernel.fixed_trips or not len(jax.tree.leaves(mapped)[0]):
-        return jax.lax.map(functools.partial(member, kernel), mapped)
-    fitting = min(MAX_MEMBERS, _BATCH_BYTES // call.footprint)
-    return in_groups(group, mapped, fitting // kernel.members)
+    return kernel.map(member, mapped, _BATCH_BYTES // call.footprint)
 
 
 def _plain(aval: Any) -> jax.core.ShapedArray:

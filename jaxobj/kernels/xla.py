@@ -1,12 +1,15 @@
-"""The kernel in plain XLA, for a CPU without Numba. The GPU's kernels build on it."""
+"""What the kernels for a CPU and for a GPU do alike, in plain XLA."""
 
+import abc
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxobj._core.control import take
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels.base import (
     Codes,
@@ -22,26 +25,17 @@ from jaxobj.kernels.base import (
     Summer,
 )
 
-_CHUNK = 2**14  # cells in one scatter, so that they stay in the cache
-
 Blocks = tuple[Array, ...]  # `[nodes, channels, features, bins]` running sums, for each block
 
 
 class XlaKernel(Kernel):
+    @abc.abstractmethod
     def scatter(self, codes: Array, layout: Layout, stats: Array, slot: Array, slots: int) -> Array:
         """`[slots, flat bins, channels]` sums of the rows whose `slot` is not negative."""
-        rows, features = codes.shape
-        slot = lax.optimization_barrier(slot)  # or JAX 0.10.0 lists a root's rows while it compiles
-        chunk, (wanted, count) = min(rows, max(1, _CHUNK // features)), listed(slot >= 0)
 
-        def add_chunk(index: Array, sums: Array) -> Array:
-            position = index * chunk + jnp.arange(chunk, dtype=jnp.int32)
-            row = wanted[jnp.minimum(position, rows - 1)]
-            own = jnp.where(position < count, slot[row], -1)
-            return add_rows(sums, codes[row], layout, stats[row], own)
-
-        empty = jnp.zeros((slots, layout.size, stats.shape[1]), self.sum_type(stats))
-        return lax.fori_loop(0, -(-count // chunk), add_chunk, empty)
+    def repeat(self, count: int, step: Callable[[Array, Array], Array], start: Array) -> Array:
+        """A short `fori_loop` over large arrays."""
+        return lax.fori_loop(0, count, step, start)
 
     def sum_type(self, stats: Array) -> DTypeLike:
         return stats.dtype if stats.dtype.kind == "i" else self.wide
@@ -59,14 +53,9 @@ class XlaKernel(Kernel):
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape,
     ) -> Histograms:  # fmt: skip
-        roots, width = shape[:2]
-        sums = self.running_sums(codes.by_row, layout, stats, node, roots)
+        sums = self.running_sums(codes.by_row, layout, stats, node, shape.roots)
         node = jnp.zeros(len(codes.by_row), jnp.int32) if node is None else node
-        if not self.fixed_trips:  # one loop body serves every level
-            sums = tuple(jnp.pad(x, [(0, width - roots), *[(0, 0)] * 3]) for x in sums)
-        return _XlaHistograms(
-            self, layout, codes, stats, node >= 0, jnp.maximum(node, 0), sums, jnp.int32(0)
-        )
+        return XlaHistograms(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0), sums)
 
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
@@ -87,9 +76,7 @@ class XlaKernel(Kernel):
             edge = thresholds.ravel().at[probe].get(mode="promise_in_bounds")
             return jnp.where(values >= edge, code + stride, code).astype(dtype)
 
-        code = lax.fori_loop(
-            0, bits, halve, jnp.zeros(values.shape, dtype), unroll=self.fixed_trips
-        )
+        code = self.repeat(bits, halve, jnp.zeros(values.shape, dtype))
         return Codes(code, code.T)
 
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
@@ -211,7 +198,7 @@ class _Routed(Summer):
 
 
 @pytree
-class _XlaHistograms(Histograms):
+class XlaHistograms(Histograms):
     kernel: XlaKernel = static()
     layout: Layout = static()
     codes: Codes
@@ -219,19 +206,17 @@ class _XlaHistograms(Histograms):
     counts: Array  # whether a row is summed; the others are only routed
     node: Array
     sums: Blocks
-    first: Array
 
     def at(self, first: Index, count: int) -> Histograms:
-        return dataclasses.replace(self, first=jnp.int32(first))
+        # XLA would fuse the slice into the scan, which it then cannot vectorise.
+        return dataclasses.replace(
+            self, sums=lax.optimization_barrier(take(self.sums, first, count))
+        )
 
     def running(self, count: int, index: int) -> Array:
-        # XLA would fuse the slice into the scan, which it then cannot vectorise.
-        sums = lax.dynamic_slice_in_dim(self.sums[index], self.first, count)
-        return lax.optimization_barrier(sums)
+        return self.sums[index][:count]
 
     def descend(self, level: Level, width: int, levels_left: Index) -> Histograms:
-        if not self.kernel.fixed_trips:  # or a CPU would work a node's split out again for each row
-            level = lax.optimization_barrier(level)
         node, pair = route(level, self.codes, self.node)
 
         def children() -> Blocks:
@@ -240,11 +225,11 @@ class _XlaHistograms(Histograms):
             lighter = self.kernel.running_sums(codes, self.layout, self.stats, slot, pairs)
             return with_siblings(self.sums, lighter, level, width)
 
-        if isinstance(levels_left, int):
-            sums = children() if levels_left else self.sums
-        else:
-            sums = lax.cond(levels_left > 0, children, lambda: self.sums)
+        sums = self._unless_last(levels_left, children)
         return dataclasses.replace(self, node=node, sums=sums)
 
     def leaves(self, left: Array, nodes: Index) -> Array:
         return self.node
+
+    def _unless_last(self, levels_left: Index, children: Callable[[], Blocks]) -> Blocks:
+        return children() if levels_left else self.sums

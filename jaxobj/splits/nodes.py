@@ -22,8 +22,6 @@ from jaxobj.kernels.base import (
 from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned, with_known_categories
 from jaxobj.splits.scan import Pick, Search
 
-_SCANNED_TOGETHER = 2**16  # sums in one step of a CPU's scan, so that they stay in its cache
-
 
 def partition(
     kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, search: Search, shape: Shape
@@ -71,8 +69,7 @@ def best_splits(
         return rows.best(first, stop, width, _question(data, search))
     assert isinstance(rows, Summer)
     sums = rows.newest(first, width)
-    fitting = max(2, _SCANNED_TOGETHER // (data.layout.size * search.channels.size))
-    chunk = width if kernel.fixed_trips else min(width, 2 ** (fitting.bit_length() - 1))
+    chunk = kernel.nodes_at_a_time(width, data.layout.size * search.channels.size)
 
     def scan(index: Index, picks: tuple[Pick, Array]) -> tuple[Pick, Array]:
         bounds, is_allowed = take((search.bounds, search.is_allowed), index * chunk, chunk)

@@ -226,7 +226,7 @@ def grow(
     sizes, node = limits.sizes, None if counts is None else counts.astype(jnp.int32) - 1
     if sizes.is_best_first:
         run, places = _best_first, sizes.nodes
-    elif kernel.fixed_trips:
+    elif kernel.unrolls_levels:
         run, places = _unrolled, sum(min(2**d, sizes.leaves) for d in range(sizes.depth + 1))
     else:
         run, places = _in_a_loop, sizes.nodes + sizes.width

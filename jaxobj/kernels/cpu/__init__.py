@@ -1,1 +1,1 @@
-"""The CPU kernel: Numba loops, called from inside the compiled program."""
+"""The kernels for a CPU: plain XLA, and Numba loops that are called from inside the program."""

@@ -191,7 +191,7 @@ def _most_varied(sums: Buffer, start: int, count: int, outputs: Buffer, rules: B
         terms, g, h = _unbounded(outputs, k, rules), sums[k, start:], sums[len(outputs) + k, start:]
         pooled = formulae.weight(real(g[count - 1]), real(h[count - 1]), terms)
         missing = formulae.weight(real(g[0]), real(h[0]), terms)
-        total = np.float64(formulae.spread(real(g[0]), missing, pooled))
+        total = 0.0 + formulae.spread(real(g[0]), missing, pooled)
         for at in range(start + 1, start + count):
             pull, own = _category_weight(sums, at, k, outputs, terms)
             total += formulae.spread(pull, own, pooled)

@@ -36,7 +36,7 @@ from jaxobj.kernels.gpu.geometry import (
     WARP,
 )
 from jaxobj.kernels.gpu.launch import Launch, run
-from jaxobj.kernels.gpu.scatter import ScatterKernel, end_to_end
+from jaxobj.kernels.gpu.plain import GpuKernel, end_to_end
 from jaxobj.kernels.xla import Blocks, route, with_siblings
 
 _BITS = 62  # of a sum; its sign and its terms' rounding take the other two
@@ -45,7 +45,7 @@ _BLOCK_ROWS = 1024  # a block with fewer rows would spend its time starting and 
 _ONE_ROW: Any = np.zeros(1, np.int32)  # which a program takes to stand for all the rows
 
 
-class CudaKernel(ScatterKernel):
+class CudaKernel(GpuKernel):
     def histograms(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape,

@@ -38,22 +38,15 @@ def _arrange(time: np.ndarray) -> Times:
     return Times(position.astype(np.int32), len(distinct))
 
 
-def _running_sum(kernel: Kernel, values: Array, reverse: bool = False) -> Array:
-    if kernel.fixed_trips:
-        return lax.cumsum(values, reverse=reverse)
-    # A CPU compiles this into one plain loop, which is several times quicker than its `cumsum`.
-    return lax.scan(lambda sum, x: (sum + x,) * 2, 0 * values[0], values, reverse=reverse)[1]
-
-
 def _baseline(
     kernel: Kernel, margin: Array, event: Array, weight: Array, times: Times
 ) -> tuple[Array, Array]:
     risk = weight * jnp.exp(margin.astype(kernel.wide))
     totals = jnp.zeros(times.count, kernel.wide)
     risk, events = (totals.at[times.position].add(x) for x in (risk, weight * event))
-    risk = _running_sum(kernel, risk, reverse=True)
+    risk = kernel.running_sum(risk, reverse=True)
     risk = jnp.where((risk > 0) | (events > 0), risk, 1)
-    hazard = _running_sum(kernel, events / risk)
+    hazard = kernel.running_sum(events / risk)
     log_hazard = jnp.where(hazard > 0, jnp.log(jnp.where(hazard > 0, hazard, 1)), -jnp.inf)
     return jnp.log(risk).astype(margin.dtype), log_hazard.astype(margin.dtype)
 

@@ -1,6 +1,9 @@
 """An accelerator's kernel in plain XLA, which JAX can also export."""
 
-from typing import Any, ClassVar
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +13,15 @@ from jax.custom_batching import sequential_vmap
 from jaxobj._core.control import in_groups
 from jaxobj.kernels.base import Forest, Kernel, Layout
 from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
+from jaxobj.kernels.gpu.launch import MAX_MEMBERS
 from jaxobj.kernels.xla import XlaKernel, add_rows, goes_left
 
+S = TypeVar("S")
+T = TypeVar("T")
 _CHUNK = 2**27  # cells at a time, which keeps indices within 32 bits
 # Atomic adds are spread over copies of a small histogram, so that they rarely collide.
 _COPIES, _COPIED_SUMS = 256, 2**22
-_WALKED_LEVELS = 32  # in one kernel
+_UNROLLED = 32  # steps of a loop in one kernel
 _SORTED_ALONE = 2**17  # XLA has a radix sort for one long array, but not for a few
 
 
@@ -29,8 +35,29 @@ def end_to_end(forest: Forest) -> Forest:
     return jax.tree.map(lambda x: x.reshape(forest.left.size, *x.shape[2:]), forest)
 
 
-class ScatterKernel(XlaKernel):
-    fixed_trips: ClassVar[bool] = True
+class GpuKernel(XlaKernel):
+    """It takes things together, and fixes trip counts, since testing one waits for the host."""
+
+    unrolls_levels: ClassVar[bool] = True
+
+    def map(self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
+        def group(own: S) -> T:
+            members = self.members * len(jax.tree.leaves(own)[0])
+            kernel = dataclasses.replace(self, members=members)
+            return jax.vmap(functools.partial(function, kernel))(own)
+
+        if not len(jax.tree.leaves(arrays)[0]):  # a grid cannot be empty
+            return lax.map(functools.partial(function, self), arrays)
+        return in_groups(group, arrays, min(MAX_MEMBERS, most) // self.members)
+
+    def nodes_at_a_time(self, width: int, sums: int) -> int:
+        return width
+
+    def running_sum(self, values: Array, reverse: bool = False) -> Array:
+        return lax.cumsum(values, reverse=reverse)
+
+    def repeat(self, count: int, step: Callable[[Array, Array], Array], start: Array) -> Array:
+        return lax.fori_loop(0, count, step, start, unroll=_UNROLLED)
 
     def _copies(self, rows: int, sums: int) -> int:
         return max(1, min(_COPIES, _COPIED_SUMS // (sums * self.members), rows // 256))
@@ -86,14 +113,14 @@ class ScatterKernel(XlaKernel):
                 value = values.ravel()[start + whole.feature[node]]
                 return whole.left[node] + ~goes_left(whole, node, value)
 
-            node = lax.fori_loop(0, depth, step, node, unroll=_WALKED_LEVELS)
+            node = self.repeat(depth, step, node)
             return jnp.where(is_used[None, :, None], whole.value[node], 0).sum(1)
 
         most = min(WALKED_TOGETHER // (count * outputs), _CHUNK // values.shape[1])
         return in_groups(add_trees, values, most)
 
 
-class TangentKernel(ScatterKernel):
+class TangentKernel(GpuKernel):
     """What JAX differentiates, on any device. It has no 64-bit integers, and keeps little."""
 
     highest = Kernel.highest

@@ -1,10 +1,10 @@
-"""The CPU kernel, which launches the loops."""
+"""The kernel that launches the Numba loops."""
 
 import dataclasses
-import os
 from typing import Any
 
 import jax.numpy as jnp
+import joblib
 import numpy as np
 from jax import Array
 
@@ -28,18 +28,18 @@ from jaxobj.kernels.cpu.ffi import launch, room
 from jaxobj.kernels.cpu.fill import Table, Values, staggered, start_tree
 from jaxobj.kernels.cpu.forest import sum_forest
 from jaxobj.kernels.cpu.lists import Lists, label_rows, route_rows
+from jaxobj.kernels.cpu.plain import CpuKernel
 from jaxobj.kernels.cpu.pool import SPARE, Pool
 from jaxobj.kernels.cpu.rows import encode, sum_groups
 from jaxobj.kernels.cpu.sorting import sort_and_sum
-from jaxobj.kernels.xla import Blocks, XlaKernel, by_block
+from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
 
 
 def _tasks(steps: int) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, steps // _STEPS_PER_TASK))
+    return max(1, min(joblib.cpu_count(), steps // _STEPS_PER_TASK))
 
 
 def _integers(*values: Any) -> Array:
@@ -50,7 +50,7 @@ def _one(value: Index) -> Array:
     return jnp.asarray(value, jnp.int32)[None]
 
 
-class NativeKernel(XlaKernel):
+class NativeKernel(CpuKernel):
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape, *, is_usable: Array | None, is_full: bool,
