@@ -93,8 +93,10 @@ def _measure(values: Values, first: int, last: int, sizes: Buffer) -> None:
 @loop
 def start_tree(task: int, tasks: int, arrays: Any) -> None:
     """List the roots' rows, and measure the lanes, by shard."""
-    counts, node, values, _, lists, sizes = arrays
+    counts, node, values, pool, lists, sizes = arrays
     rows, ends, each = counts[0], np.empty(counts[1] + 2, np.int64), lists.order.shape[1]
+    for at in range(len(pool.is_known) * (task == 0 and counts[1] > 1)):
+        pool.is_known[at] = True
     for shard in range(*share(task, tasks, len(sizes))):
         list_rows(lists, shard, rows, node, ends)
         _measure(values, shard * each, (shard + 1) * each, sizes[shard])

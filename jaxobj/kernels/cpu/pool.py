@@ -23,7 +23,7 @@ class Pool(NamedTuple):
     codes: Any  # [slots, bins]: each entry's bin
     entries: Any  # [slots, features]: how many
     slots: Any  # [nodes]
-    is_known: Any  # [bins]: whether the first root has rows there
+    is_known: Any  # [bins]: whether the root has rows there; all true with several roots
 
 
 @inner

@@ -34,9 +34,8 @@ _SCAN_ROWS = 1000  # that take as long to add as two nodes' bins take to scan
 _LEAST_FEATURES = 4  # in a tile, or reading the rows again would cost more than it saves
 
 # The columns of a plan, which has an entry for each root or pair of siblings, and one to end it.
-_LIGHT, _HEAVY, _PARENT, _ROWS, _OTHERS, _COST, _GROUPS, _ROW_PARTS, _TILE, _JOIN, _BUFFER = range(
-    11
-)
+_LIGHT, _HEAVY, _PARENT, _ROWS, _OTHERS, _COST = range(6)
+_GROUPS, _ROW_PARTS, _TILE, _JOIN, _BUFFER = range(6, 11)
 # The columns of `counters`. The last row's first is the number of tiles and joins claimed.
 _FILLED, _SCANNED = range(2)
 
@@ -84,8 +83,9 @@ def _plan(
         total += own[_COST]
     for entry in range(len(plan) - 1):
         own, after = plan[entry], plan[entry + 1]
-        busy = own[_COST] * threads / total if threads > 1 else 0.0  # threads that it could keep so
-        parts = max(1, min(int(np.ceil(_PARTS * busy / least)), own[_ROWS] // _PART_ROWS))
+        busy = own[_COST] * threads / total if threads > 1 else 0.0  # threads that it can occupy
+        parts = int(np.ceil(_PARTS * busy / cached_groups(size)))  # `buffers` relies on this
+        parts = max(1, min(parts, own[_ROWS] // _PART_ROWS))
         wanted = min(threads, int(np.ceil(2 * busy / parts)), features // _LEAST_FEATURES)
         own[_GROUPS], own[_ROW_PARTS] = max(least, wanted), parts
         after[_TILE] = own[_TILE] + own[_GROUPS] * parts
@@ -104,11 +104,8 @@ def _fill(
     own_features, places = features[low:high], room.places[: high - low]
     for index in range(high - low):
         places[index] = (starts[low + index] - base) * raw.shape[2]
-    span, codes, shifts = (
-        (uint64(features[low]), uint64(features[high - 1])),
-        table.codes,
-        room.shifts,
-    )
+    span = uint64(features[low]), uint64(features[high - 1])
+    codes, shifts = table.codes, room.shifts
     g, h, joined, _ = table.values
     for layer in range(len(raw)):
         sums = raw[layer]
@@ -141,7 +138,7 @@ def _accumulate(part: Buffer, total: Buffer) -> None:
 @inner
 def _store(
     table: Table, columns: Columns, pool: Pool, planned: Buffer, low: int, high: int, raw: Buffer,
-    base: int, keeps_all: bool, room: _Room,
+    base: int, keeps_all: bool, is_only_root: bool, room: _Room,
 ) -> None:  # fmt: skip
     light, heavy, is_root = pool.slots[planned[_LIGHT]], planned[_PARENT], planned[_HEAVY] < 0
     for index in range(low, high):
@@ -154,10 +151,8 @@ def _store(
         if not is_root:
             copy(pool.codes[heavy, start:], codes)
         run_along(raw, columns.starts[index] - base, codes, pool.sums[light], start)
-        for code in range(count if light == 0 and is_root else 0):
-            pool.is_known[start + code] = not are_equal(
-                pool.sums[0], start + code, start + max(0, code - 1)
-            )
+        for at in range(start, start + count * is_only_root):
+            pool.is_known[at] = not are_equal(pool.sums[0], at, max(start, at - 1))
         if not is_root:
             subtract(pool.sums[light], pool.sums[heavy], start, count)
         for side in range(1 if is_root else 2):
@@ -173,12 +168,8 @@ def _store(
 def sum_wave(thread: int, threads: int, arrays: Any) -> None:
     """For the nodes from `first` to `stop`. With no `question`, all bins are kept."""
     firsts, stops, table, lists, sizes, question, pool, counters, raws, answer = arrays
-    first, stop, columns, lanes = (
-        int(firsts[0]),
-        int(stops[0]),
-        columns_of(table),
-        sizes.shape[1] - 1,
-    )
+    first, stop = int(firsts[0]), int(stops[0])
+    columns, lanes = columns_of(table), sizes.shape[1] - 1
     plan = np.empty(((stop - first) // (1 + (first > 0)) + 1, _BUFFER + 1), np.int64)
     like, _, _, numbers = table.values
     desk, count = desk_for(like, numbers[0], lanes, table.widths), len(columns.features)
@@ -214,7 +205,7 @@ def sum_wave(thread: int, threads: int, arrays: Any) -> None:
             if parts > 1:
                 atomic_add(counters[entry], _FILLED, 1)
                 continue
-        _store(table, columns, pool, planned, low, high, raw, base, keeps_all, room)
+        _store(table, columns, pool, planned, low, high, raw, base, keeps_all, stop == 1, room)
         nodes, features = planned[_LIGHT : _LIGHT + 1 + (planned[_HEAVY] >= 0)], columns.features
         for node in nodes:
             scan_features(
