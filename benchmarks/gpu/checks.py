@@ -63,6 +63,16 @@ def a_model_equals_the_cpus_and_stays_on_the_device():
         assert_allclose(np.asarray(found), _small_fit("absolute", *arrays), atol=1e-3)
 
 
+def a_tree_within_limits_equals_the_cpus():
+    X, g = brute.table(size(20_000, 500))
+    groups = [[0, 1, 4], [1, 2, 3]]
+    limits = dict(max_leaves=size(31, 3), min_child_rows=20, interactions=groups, categorical=[4])
+    found = jaxobj.grow_tree(X, g, np.abs(g) + 0.1, **limits).predict(X)
+    with jax.default_device(jax.devices("cpu")[0]), jaxobj.use_kernel("xla"):
+        expected = jaxobj.grow_tree(X, g, np.abs(g) + 0.1, **limits).predict(X)
+    assert_allclose(np.asarray(found), expected, atol=1e-5)
+
+
 def a_batch_equals_its_members():
     X, g = brute.table(size(20_000, 500))
     binned, labels = jaxobj.bin_features(X), np.stack([g, g**2, np.sin(g)])
@@ -81,6 +91,7 @@ def reference():
         many_rows_do_not_swamp_one,
         leaves_hold_their_rows_sums,
         a_model_equals_the_cpus_and_stays_on_the_device,
+        a_tree_within_limits_equals_the_cpus,
         a_batch_equals_its_members,
     )
     with ThreadPoolExecutor(CORES) as pool:  # the time is nearly all compilation

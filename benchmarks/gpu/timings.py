@@ -57,6 +57,8 @@ def theirs(loss, X, y, depth, categorical=(), **more):
 
 def _round(work, loss, X, y, depth, kernel=KERNELS[0], **options):
     trainers = {"ours": with_kernel(kernel, ours(loss, X, y, depth, **options))}
+    if "max_leaves" in options:
+        options |= dict(grow_policy="lossguide")
     if xgboost:
         trainers["XGBoost"] = theirs(loss, X, y, depth, **options)
     times = race_rounds(trainers, size(100, 1), repeats=size(5, 1))
@@ -79,6 +81,7 @@ def rounds():
     _round(", binary", "squared_error", (data[0] > 1).astype(np.float32), data[1], depth)
     X, y = synthetic(size(10**6, 500), 28)
     _round(", absolute loss", "absolute", X, y, depth)
+    _round(", 31 leaves best first", "squared_error", X, y, size(30, 2), max_leaves=size(31, 3))
     targets = y[: 10**5, None] + X[: 10**5, :10] ** 2
     _round(", 10 outputs", "squared_error", X[: 10**5], targets, depth)
     X, y, rng = X[:300_000, :16].copy(), y[:300_000], np.random.default_rng(0)
