@@ -192,11 +192,11 @@ def sum_wave(thread: int, threads: int, arrays: Any) -> None:
         parts, shared = planned[_ROW_PARTS], threads + planned[_BUFFER]
         if is_join:
             low, high = share(index, plan[entry + 1, _JOIN] - planned[_JOIN], count)
-            raw, base, start, stop = raws[shared], 0, columns.starts[low], columns.starts[high]
+            raw, base, start, end = raws[shared], 0, columns.starts[low], columns.starts[high]
             wait_for(counters[entry], _FILLED, parts * planned[_GROUPS])
             for part in range(1, parts):
                 for layer in range(len(raw)):
-                    _accumulate(raws[shared + part, layer, start:stop], raw[layer, start:stop])
+                    _accumulate(raws[shared + part, layer, start:end], raw[layer, start:end])
         else:
             part, (low, high) = index % parts, share(index // parts, planned[_GROUPS], count)
             raw = raws[thread if parts == 1 else shared + part]
