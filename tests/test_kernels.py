@@ -102,6 +102,38 @@ def test_any_number_of_cores_features_and_outputs(monkeypatch, rng, tasks, featu
     assert_allclose(trees[0][1], trees[1][1], atol=1e-6)
 
 
+MIXED_TABLE = """
+import jax, numpy as np, jaxobj
+from jaxobj.kernels.cpu import native
+rng = np.random.default_rng(0)
+levels = [2, 2, 2, 2, 2, 2, 3, 5, 7, 1, 12, 40, 200, 2, 9]
+X = np.c_[rng.normal(size=70_000), rng.integers(0, levels, (70_000, 15))].astype(np.float32)
+X[:, 1], X[:, 11] = X[:, 14], X[:, 11] + 40 * X[:, 3]  # a tie, and categories that a node lacks
+signal = np.sin(X @ rng.normal(size=(16, 3)) / 9) + X[:, 1:2] * X[:, 8:9] / 3 + 3 * X[:, 3:4]
+X[rng.random(X.shape) < 0.03] = np.nan
+binned = jaxobj.bin_features(X, categorical=[8, 11])
+assert binned.stored.bundles is not None
+
+def grow(kernel, tasks, g, **options):
+    native._tasks = lambda steps: tasks
+    jax.clear_caches()
+    with jaxobj.use_kernel(kernel):
+        return jaxobj.grow_tree(binned, g, np.ones_like(g), **options)
+
+for g, options in ((signal, {}), (signal[:, 0], dict(max_leaves=40, min_child_rows=9))):
+    many, one, plain = (grow(*x, g, **options) for x in (("numba", 7), ("numba", 1), ("xla", 1)))
+    jax.tree.map(np.testing.assert_array_equal, many, one)
+    for field in ("feature", "threshold", "missing_left", "left_categories"):
+        np.testing.assert_array_equal(getattr(many, field), getattr(plain, field))
+    np.testing.assert_allclose(many.value, plain.value, atol=1e-6)
+    print(many.is_categorical.any())
+"""
+
+
+def test_threads_bundles_and_dirty_memory_leave_no_trace():
+    assert run_script(MIXED_TABLE, MALLOC_PERTURB_="165") == "True\nTrue\n"
+
+
 def test_the_library_changes_no_global_setting():
     jaxobj.best_split([[0], [1]], [1, -1], [1, 1])
     assert jnp.zeros(1).dtype == np.float32

@@ -18,6 +18,7 @@ from jaxobj._core.arrays import count_rows, float_type, row_weights, whole_numbe
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
+from jaxobj.data.bundles import bundled, with_more
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
@@ -28,7 +29,7 @@ from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_o
 T = TypeVar("T")
 
 _Bins = tuple[Array, Array | None]  # the thresholds, and the counts of categories
-_ROW_AXES = Codes._make([0, 1])
+_ROW_AXES = Codes._make([0, 1, None])
 _CELLS_AT_A_TIME = 2**21  # so that a large host array is never copied whole
 
 
@@ -135,9 +136,11 @@ class BinnedData:
             blocks = (first._replace(features=first.features + added), *rest)
         else:
             blocks = (*self.blocks, Block(added, bins, False))
+        by_row, by_feature, bundles = self.stored
+        bundles = bundles and with_more(bundles, codes, bins)
         return dataclasses.replace(
             self,
-            stored=Codes(jnp.hstack([self.codes, codes]), jnp.vstack([self.stored[1], codes.T])),
+            stored=Codes(jnp.hstack([by_row, codes]), jnp.vstack([by_feature, codes.T]), bundles),
             thresholds=jnp.vstack(thresholds),
             categories=None if self.categories is None else jnp.pad(self.categories, (0, new)),
             blocks=blocks,
@@ -203,19 +206,25 @@ def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: 
     parts = (_encode(schema.to_working(values[s : s + chunk]), bins, blocks) for s in starts)
     shapes, dtype = (values.shape, values.shape[::-1]), _code_type(blocks)
     if jax.default_backend() != "cpu":
-        codes = Codes(*(jnp.empty(shape, dtype) for shape in shapes))
+        codes = Codes(jnp.empty(shapes[0], dtype), jnp.empty(shapes[1], dtype))
         for start, part in zip(starts, parts, strict=True):
             codes = _with_part(codes, part, start)
         return codes
     by_row, by_feature = (_aligned(shape, dtype) for shape in shapes)
     for start, part in zip(starts, parts, strict=True):
-        by_row[start : start + chunk], by_feature[:, start : start + chunk] = jax.device_get(part)
+        by_row[start : start + chunk], by_feature[:, start : start + chunk] = jax.device_get(
+            part[:2]
+        )
     return Codes(*jax.device_put((by_row, by_feature), may_alias=True))
 
 
 @jax.jit
 def _any_missing(codes: Array) -> Array:
     return jnp.min(codes) == 0
+
+
+def _bins_in_use(thresholds: EitherArray, categories: np.ndarray | None) -> np.ndarray:
+    return 1 + (~np.isnan(thresholds)).sum(1) + (0 if categories is None else categories)
 
 
 def _binned(
@@ -228,6 +237,8 @@ def _binned(
     shards = row_shards(values)
     codes = _codes(with_rows_on(shards, values), bins, blocks, schema)
     has_missing = is_traced(codes) or bool(jax.device_get(_any_missing(codes.by_row)))
+    if not (shards or is_traced(codes)) and jax.default_backend() == "cpu":
+        codes = bundled(codes, Layout(blocks), _bins_in_use(*jax.device_get(bins)))
     return BinnedData(codes, *bins, status, blocks, has_missing, shards, schema)
 
 
@@ -335,7 +346,7 @@ def bin_values(
 
     thresholds = _numeric_thresholds(values, weight, schema, max_bins)
     xp: ModuleType = jnp if is_traced(thresholds) else np
-    needed = np.full(len(schema), max_bins) if xp is jnp else 1 + (~np.isnan(thresholds)).sum(1)
+    needed = np.full(len(schema), max_bins) if xp is jnp else _bins_in_use(thresholds, None)
     if counts is not None:
         counts = np.full(len(listed), max_bins - 1) if is_traced(counts) else jax.device_get(counts)
         needed[listed] = counts + 1

@@ -16,7 +16,18 @@ T = TypeVar("T")
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
 Stats = tuple[Array, ...]  # `[rows, columns]`: gradients, Hessians and perhaps 1 for each row
+BUNDLE_BINS = 256
 _NOISE = 2.0**-40  # of the root's sums
+
+
+class Bundles(NamedTuple):
+    """The codes by row again, where features with few bins are digits of one number."""
+
+    codes: Any  # [rows, columns]
+    order: Any  # the features, column by column, and the highest digit first
+    column: Any  # [features]
+    stride: Any  # [features]: what a digit counts for; 0 for a feature that is alone
+    widths: Any  # [features]: how many bins are summed
 
 
 class Codes(NamedTuple):
@@ -24,6 +35,7 @@ class Codes(NamedTuple):
 
     by_row: Array  # [rows, features]
     by_feature: Array  # [features, rows]
+    bundles: Bundles | None = None
 
 
 class Block(NamedTuple):

@@ -23,7 +23,7 @@ from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
 from jaxobj.trees.growth import grow
 from jaxobj.trees.limits import Limits, read_key, read_limits
 from jaxobj.trees.monotone import constrain
-from jaxobj.trees.tree import Tree, with_true_depth
+from jaxobj.trees.tree import Tree
 
 
 def as_binned(
@@ -140,5 +140,4 @@ def grow_tree(
     key = read_key(key, colsample_node=limits.node_share)
     tree = _grow_tree(data.anonymous(), g, h, rules, limits, key)
     raise_if_known(tree.status)
-    tree = with_true_depth(tree) if limits.sizes.is_best_first else tree
     return dataclasses.replace(tree, schema=data.schema)

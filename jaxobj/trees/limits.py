@@ -111,9 +111,10 @@ def _read_groups(interactions: Interactions | None, schema: Schema) -> Array | N
 
     if interactions is None:
         return None
-    given = list(interactions) if is_list(interactions) else [interactions]
-    groups = np.zeros((max(1, len(given)), len(schema)), bool)
-    for group, keys in zip(groups, given, strict=False):
+    if not (given := list(interactions) if is_list(interactions) else [interactions]):
+        return None
+    groups = np.zeros((len(given), len(schema)), bool)
+    for group, keys in zip(groups, given, strict=True):
         if not is_list(keys) or not is_list(interactions):
             raise TypeError(
                 "`interactions` must be a list of lists of columns, such as "

@@ -23,7 +23,7 @@ def binned(rows, features, categorical=None):
     X = np.random.default_rng(0).integers(0, 255, (600, features))
     small = jaxobj.bin_features(X, categorical=categorical)
     shapes = (jax.ShapeDtypeStruct(s, np.uint8) for s in ((rows, features), (features, rows)))
-    return dataclasses.replace(small, stored=small.stored._make(shapes))
+    return dataclasses.replace(small, stored=type(small.stored)(*shapes))
 
 
 def temporary(program):

@@ -44,8 +44,8 @@ class Desk(NamedTuple):
 
 
 @loop
-def desk_for(like: Buffer, outputs: int, lanes: int, widths: Buffer) -> Desk:
-    bins = 0
+def desk_for(like: Buffer, outputs: int, pool: Pool, widths: Buffer) -> Desk:
+    bins, lanes = 0, pool.sums.shape[1]
     for width in widths:
         bins = max(bins, width + SPARE)
     keys, levels = np.empty(bins, like.dtype), np.empty(bins, like.dtype)
@@ -157,10 +157,11 @@ def choose(
     """Once all the `features` have been scanned. Ties go to the lowest."""
     if question is None:
         return
-    starts, widths = table.starts, table.widths
+    starts, widths = table.starts, table.bundles.widths
     feature, gains, choice, slot = features[0], answer.gains[place], answer.choice, pool.slots[node]
     for other in features:
-        feature = other if gains[other] > gains[feature] else feature
+        is_tied = gains[other] == gains[feature] and other < feature
+        feature = other if is_tied or gains[other] > gains[feature] else feature
     _read_node(question, pool, starts, node, place, feature, desk)
     codes = pool.codes[slot, starts[feature] :][: pool.entries[slot, feature]]
     sums, rules = pool.sums[slot], question.rules

@@ -28,10 +28,7 @@ def small(function: F) -> F:
 
 
 def loop(function: F) -> F:
-    """A function for `launch`. It may allocate.
-
-    Numba optimises a function again with each of its callers, so this one is not compiled apart.
-    """
+    """A function for `launch`. It may allocate."""
     return cast(F, register_jitable(_nrt=True, error_model="numpy")(function))
 
 

@@ -14,12 +14,14 @@ import numpy as np
 from numba import uint64
 from numba.extending import register_jitable
 
+from jaxobj.kernels.base import Bundles
+from jaxobj.kernels.cpu.columns import staggered
 from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share, small
 from jaxobj.kernels.cpu.intrinsics import add_vector, bits_in_order, clear, from_entry, prefetch
 from jaxobj.kernels.cpu.lists import list_rows
 from jaxobj.kernels.cpu.packs import add_pack, load_rounded
 
-AHEAD = 16  # rows between a prefetch and its use
+AHEAD = 40  # rows between a prefetch and its use
 
 
 class Values(NamedTuple):
@@ -38,36 +40,8 @@ class Table(NamedTuple):
     codes: Any  # [rows, features]
     values: Values
     starts: Any  # [features]: where each one's bins are among all
-    widths: Any
+    bundles: Bundles
     is_usable: Any  # [features], or empty for all
-
-
-class Columns(NamedTuple):
-    """The features that are summed."""
-
-    features: Buffer
-    starts: Buffer  # where their bins are while they are filled, and then where the last end
-    are_regular: bool  # whether they are all the features, and have 256 bins each
-
-
-@inner
-def staggered(start: Any) -> Any:
-    """At an even stride, the busy bins of binary columns would all compete for one cache set."""
-    return start + start // 64
-
-
-@loop
-def columns_of(table: Table) -> Columns:
-    size, count, end, are_regular = len(table.widths), 0, 0, True
-    features, starts = np.empty(size, np.uint32), np.empty(size + 1, np.uint32)
-    for feature in range(size):
-        is_last_chance = count == 0 and feature == size - 1  # the root's sums are always wanted
-        if len(table.is_usable) == 0 or table.is_usable[feature] or is_last_chance:
-            features[count], starts[count] = feature, staggered(end)
-            count, end = count + 1, end + table.widths[feature]
-        are_regular &= table.widths[feature] == 256
-    starts[count] = staggered(end)
-    return Columns(features[:count], starts, are_regular and count == size)
 
 
 @register_jitable(_nrt=False, fastmath={"reassoc"})
@@ -109,7 +83,8 @@ def find_shifts(sizes: Buffer, shifts: Buffer) -> None:
         total = 0.0
         for shard in range(len(sizes)):
             total += sizes[shard, lane]
-        shifts[lane] = math.ldexp(3.0, math.frexp(total)[1])
+        # Rounding depends on the shards, so it must not decide for weights that add up to 1.
+        shifts[lane] = math.ldexp(3.0, math.frexp(1.0123 * total)[1])
 
 
 @inner

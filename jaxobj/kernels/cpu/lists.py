@@ -152,7 +152,7 @@ def label_rows(task: int, tasks: int, arrays: Any) -> None:
     for shard in range(*share(task, tasks, len(order))):
         own = leaf[shard * order.shape[1] :]
         for node in range(nodes[0]):
-            if node >= len(left) or left[node] == node:
+            if left[node] == node:
                 for lane in range(2):
                     start, stop = spans[lane, node, shard, 0], spans[lane, node, shard, 1]
                     for row in order[shard, start:stop]:

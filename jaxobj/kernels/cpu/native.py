@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels.base import (
+    BUNDLE_BINS,
+    Bundles,
     Choice,
     Codes,
     Forest,
@@ -24,8 +26,9 @@ from jaxobj.kernels.base import (
 )
 from jaxobj.kernels.cpu import waves
 from jaxobj.kernels.cpu.choice import Answer
+from jaxobj.kernels.cpu.columns import staggered
 from jaxobj.kernels.cpu.ffi import launch, room
-from jaxobj.kernels.cpu.fill import Table, Values, staggered, start_tree
+from jaxobj.kernels.cpu.fill import Table, Values, start_tree
 from jaxobj.kernels.cpu.forest import sum_forest
 from jaxobj.kernels.cpu.lists import Lists, label_rows, route_rows
 from jaxobj.kernels.cpu.plain import CpuKernel
@@ -130,7 +133,9 @@ def _start(
         outputs=[pool, lists, room((shards, lanes + 1), np.float64)],
     )
     is_usable = jnp.zeros(0, bool) if is_usable is None else is_usable
-    table = Table(codes.by_row, values, *layout.spans(), is_usable)
+    (starts, widths), each = layout.spans(), np.arange(features, dtype=np.int32)
+    alone = Bundles(np.zeros((0, 0), codes.by_row.dtype), each, each, 0 * each, widths)
+    table = Table(codes.by_row, values, starts, codes.bundles or alone, is_usable)
     return _NativePartition(layout, codes.by_feature, table, sizes, lists, pool)
 
 
@@ -149,6 +154,7 @@ class _NativePartition(Scanner):
         table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
         threads = _tasks((table.codes.size + 16 * bins) * lanes // 8)
         buffers = waves.buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
+        bins += table.bundles.codes.shape[1] * staggered(BUNDLE_BINS)
         pool, _, _, answer = launch(
             waves.sum_wave,
             threads,

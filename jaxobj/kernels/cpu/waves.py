@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
+from jaxobj.kernels.base import BUNDLE_BINS
 from jaxobj.kernels.cpu.choice import choose, desk_for, scan_features
+from jaxobj.kernels.cpu.columns import Columns, columns_of, joint_bins, unbundle
 from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share
 from jaxobj.kernels.cpu.fill import (
     AHEAD,
-    Columns,
     Table,
     add_packs,
     add_pairs,
-    columns_of,
     find_shifts,
     has_faint_rows,
 )
@@ -31,7 +31,7 @@ _CACHED_BYTES = 2**18  # of histogram in one tile
 _PART_ROWS = 2**14  # with fewer, a join would cost a few percent of what the rows do
 _PARTS = 8  # for each thread, so that the last to finish is not far behind
 _SCAN_ROWS = 1000  # that take as long to add as two nodes' bins take to scan
-_LEAST_FEATURES = 4  # in a tile, or reading the rows again would cost more than it saves
+_LEAST_COLUMNS = 4  # in a tile, or reading the rows again would cost more than it saves
 
 # The columns of a plan, which has an entry for each root or pair of siblings, and one to end it.
 _LIGHT, _HEAVY, _PARENT, _ROWS, _OTHERS, _COST = range(6)
@@ -45,26 +45,22 @@ class _Room(NamedTuple):
 
     rows: Buffer
     shifts: Buffer
-    places: Buffer
+    sources: Buffer  # the columns of codes that a tile reads
+    places: Buffer  # and where their bins are
     kept: Buffer
 
 
-@inner
-def cached_groups(size: int) -> int:
-    return -(-size // _CACHED_BYTES)
-
-
 def buffers(threads: int, rows: int, size: int) -> int:
-    """How many histograms a call fills at a time, at most, if a layer has `size` bytes."""
-    shared = min(2 * _PARTS * threads // cached_groups(size) + 1, rows // _PART_ROWS)
-    return threads + shared * (threads > 1)
+    """How many histograms a call may fill at a time, if a layer has `size` bytes."""
+    shared = min(2 * _PARTS * threads * _CACHED_BYTES // size + 1, 2 * _PARTS * threads)
+    return threads + min(shared, rows // _PART_ROWS) * (threads > 1)
 
 
 @inner
 def _plan(
-    first: int, lists: Lists, pool: Pool, threads: int, features: int, size: int, plan: Buffer
+    first: int, lists: Lists, pool: Pool, threads: int, columns: int, raws: Buffer, plan: Buffer
 ) -> None:
-    total, least = 0, min(features, cached_groups(size))
+    total, least = 0, min(columns, -(-columns * BUNDLE_BINS * raws.strides[2] // _CACHED_BYTES))
     clear(plan)
     for entry in range(len(plan) - 1):
         own = plan[entry]
@@ -84,13 +80,32 @@ def _plan(
     for entry in range(len(plan) - 1):
         own, after = plan[entry], plan[entry + 1]
         busy = own[_COST] * threads / total if threads > 1 else 0.0  # threads that it can occupy
-        parts = int(np.ceil(_PARTS * busy / cached_groups(size)))  # `buffers` relies on this
-        parts = max(1, min(parts, own[_ROWS] // _PART_ROWS))
-        wanted = min(threads, int(np.ceil(2 * busy / parts)), features // _LEAST_FEATURES)
+        parts = min(int(np.ceil(_PARTS * busy / least)), own[_ROWS] // _PART_ROWS)
+        parts = max(1, min(parts, len(raws) - threads - own[_BUFFER]))
+        wanted = min(threads, int(np.ceil(2 * busy / parts)), columns // _LEAST_COLUMNS)
         own[_GROUPS], own[_ROW_PARTS] = max(least, wanted), parts
         after[_TILE] = own[_TILE] + own[_GROUPS] * parts
-        after[_JOIN] = own[_JOIN] + (parts > 1) * min(features, max(least, threads))
+        after[_JOIN] = own[_JOIN] + (parts > 1) * min(columns, max(least, threads))
         after[_BUFFER] = own[_BUFFER] + (parts > 1) * parts
+
+
+@inner
+def _sources(
+    table: Table, columns: Columns, low: int, high: int, is_bundled: bool, sums: Buffer, base: int,
+    room: _Room,
+) -> int:  # fmt: skip
+    """List what to read for columns `low` to `high`, and where to add it. Returns how many."""
+    count = 0
+    for column in range(low, high):
+        first, last = columns.firsts[column], columns.firsts[column + 1]
+        for index in range(first, first + 1 if is_bundled else last):
+            source, place = np.int64(columns.features[index]), columns.starts[index] - base
+            if is_bundled and table.bundles.stride[source]:
+                place = joint_bins(sums, column)
+                clear(sums[place : place + BUNDLE_BINS])
+            room.sources[count] = table.bundles.column[source] if is_bundled else source
+            room.places[count], count = place * sums.shape[1], count + 1
+    return count
 
 
 @inner
@@ -99,34 +114,38 @@ def _fill(
     high: int, raw: Buffer, base: int, room: _Room,
 ) -> None:  # fmt: skip
     """Sum a part of a node's rows, for columns `low` to `high`, into `raw` less `base`."""
-    features, starts, parent = columns.features, columns.starts, planned[_PARENT]
+    starts, parent, bundles = columns.starts, planned[_PARENT], table.bundles
     first, last = share(part, planned[_ROW_PARTS], planned[_ROWS])
-    own_features, places = features[low:high], room.places[: high - low]
-    for index in range(high - low):
-        places[index] = (starts[low + index] - base) * raw.shape[2]
-    span = uint64(features[low]), uint64(features[high - 1])
-    codes, shifts = table.codes, room.shifts
+    begin, end = columns.firsts[low], columns.firsts[high]
+    is_bundled = len(bundles.codes) > 0 and last - first > BUNDLE_BINS
+    codes, shifts = bundles.codes if is_bundled else table.codes, room.shifts
     g, h, joined, _ = table.values
     for layer in range(len(raw)):
         sums = raw[layer]
         if planned[_HEAVY] < 0 or planned[_ROW_PARTS] > 1:
-            clear(sums[starts[low] - base : starts[high] - base])
+            clear(sums[starts[begin] - base : starts[end] - base])
         else:
-            for index in range(low, high):
-                feature = features[index]
+            for index in range(begin, end):
+                feature = columns.features[index]
                 own = pool.codes[parent, table.starts[feature] :][: pool.entries[parent, feature]]
-                clear_bins(sums[starts[index] - base :][: table.widths[feature]], own)
+                clear_bins(sums[starts[index] - base :][: bundles.widths[feature]], own)
+        count = _sources(table, columns, low, high, is_bundled, sums, base, room)
+        sources, places = room.sources[:count], room.places[:count]
+        span = uint64(sources[0]), uint64(sources[-1])
         for start in range(first, last, _BATCH):
             stop = min(last, start + _BATCH)
             count = gather(room.rows, lists.order, lists.spans, planned[_LIGHT], start, stop)
             rows = room.rows[: count + AHEAD]
             if len(joined):
                 lane = uint64(8 * layer)
-                add_packs(sums, rows, codes, own_features, places, span, joined, shifts, lane)
+                add_packs(sums, rows, codes, sources, places, span, joined, shifts, lane)
             elif columns.are_regular:
                 add_pairs(sums[starts[low] - base :], rows, codes, None, places, span, g, h, shifts)
             else:
-                add_pairs(sums, rows, codes, own_features, places, span, g, h, shifts)
+                add_pairs(sums, rows, codes, sources, places, span, g, h, shifts)
+        for column in range(low, high if is_bundled else low):
+            if bundles.stride[columns.features[columns.firsts[column]]]:
+                unbundle(sums, base, bundles, columns, column)
 
 
 @inner
@@ -144,7 +163,7 @@ def _store(
     for index in range(low, high):
         feature = columns.features[index]
         start = table.starts[feature]
-        count = table.widths[feature] if is_root else pool.entries[heavy, feature]
+        count = table.bundles.widths[feature] if is_root else pool.entries[heavy, feature]
         codes = pool.codes[light, start : start + count]
         for code in range(count if is_root else 0):
             codes[code] = code
@@ -169,15 +188,16 @@ def sum_wave(thread: int, threads: int, arrays: Any) -> None:
     """For the nodes from `first` to `stop`. With no `question`, all bins are kept."""
     firsts, stops, table, lists, sizes, question, pool, counters, raws, answer = arrays
     first, stop = int(firsts[0]), int(stops[0])
-    columns, lanes = columns_of(table), sizes.shape[1] - 1
+    columns, lanes = columns_of(table.bundles, table.is_usable), sizes.shape[1] - 1
     plan = np.empty(((stop - first) // (1 + (first > 0)) + 1, _BUFFER + 1), np.int64)
     like, _, _, numbers = table.values
-    desk, count = desk_for(like, numbers[0], lanes, table.widths), len(columns.features)
+    desk, features = desk_for(like, numbers[0], pool, table.bundles.widths), columns.features
     rows, kept = np.empty(_BATCH + AHEAD, np.uint32), np.empty(raws.shape[2], np.uint32)
-    room = _Room(rows, np.empty(lanes), np.empty(count, np.uint64), kept)
+    sources, places = np.empty(len(features), np.uint32), np.empty(len(features), np.uint64)
+    room, count = _Room(rows, np.empty(lanes), sources, places, kept), len(columns.firsts) - 1
     find_shifts(sizes, room.shifts)
     keeps_all = question is None or has_faint_rows(sizes, room.shifts[numbers[1]], like)
-    _plan(first, lists, pool, threads, count, raws.strides[1], plan)
+    _plan(first, lists, pool, threads, count, raws, plan)
     tiles, entry, was_join = plan[-1, _TILE], 0, False
     while True:
         claim = atomic_add(counters[-1], 0, 1)
@@ -190,26 +210,27 @@ def sum_wave(thread: int, threads: int, arrays: Any) -> None:
             entry += 1
         planned, index = plan[entry], index - plan[entry, column]
         parts, shared = planned[_ROW_PARTS], threads + planned[_BUFFER]
+        groups = plan[entry + 1, _JOIN] - planned[_JOIN] if is_join else planned[_GROUPS]
+        low, high = share(index if is_join else index // parts, groups, count)
+        begin, end, base = columns.firsts[low], columns.firsts[high], 0
         if is_join:
-            low, high = share(index, plan[entry + 1, _JOIN] - planned[_JOIN], count)
-            raw, base, start, end = raws[shared], 0, columns.starts[low], columns.starts[high]
+            raw, a, b = raws[shared], columns.starts[begin], columns.starts[end]
             wait_for(counters[entry], _FILLED, parts * planned[_GROUPS])
             for part in range(1, parts):
                 for layer in range(len(raw)):
-                    _accumulate(raws[shared + part, layer, start:end], raw[layer, start:end])
+                    _accumulate(raws[shared + part, layer, a:b], raw[layer, a:b])
         else:
-            part, (low, high) = index % parts, share(index // parts, planned[_GROUPS], count)
-            raw = raws[thread if parts == 1 else shared + part]
-            base = np.int64(columns.starts[low]) * (parts == 1)
-            _fill(table, columns, lists, pool, planned, part, low, high, raw, base, room)
+            raw = raws[thread if parts == 1 else shared + index % parts]
+            base = np.int64(columns.starts[begin]) * (parts == 1)
+            _fill(table, columns, lists, pool, planned, index % parts, low, high, raw, base, room)
             if parts > 1:
                 atomic_add(counters[entry], _FILLED, 1)
                 continue
-        _store(table, columns, pool, planned, low, high, raw, base, keeps_all, stop == 1, room)
-        nodes, features = planned[_LIGHT : _LIGHT + 1 + (planned[_HEAVY] >= 0)], columns.features
+        _store(table, columns, pool, planned, begin, end, raw, base, keeps_all, stop == 1, room)
+        nodes = planned[_LIGHT : _LIGHT + 1 + (planned[_HEAVY] >= 0)]
         for node in nodes:
             scan_features(
-                question, pool, table, features[low:high], node, node - first, desk, answer
+                question, pool, table, features[begin:end], node, node - first, desk, answer
             )
         if atomic_add(counters[entry], _SCANNED, high - low) + high - low == count:
             for node in nodes:
