@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
 GPU_VENV := $(VENV)-gpu-$(JAX)
 
-.PHONY: demo test bench gpu gpu-check ptx
+.PHONY: demo test bench gpu gpu-check ptx loops
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,11 @@ gpu-check: $(GPU_VENV)/.ready
 
 ptx: $(GPU_VENV)/.ready
 	$(GPU_VENV)/bin/python -m jaxobj.kernels.gpu.build
+
+# The archive must come from the oldest Numba, which every later one can read.
+loops:
+	$(MAKE) LOWEST=1 $(VENV)-lowest/.dev
+	$(VENV)-lowest/bin/python scripts/build_loops.py
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

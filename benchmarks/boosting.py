@@ -31,6 +31,14 @@ def classes(rows, features):
     return X, (y > 0).astype(np.float32)
 
 
+def untidy(rows, features):
+    """A third of the columns are skewed, a third discrete, and a third have gaps."""
+    X, y = classes(rows, features)
+    X[:, 0::3], X[:, 1::3] = np.expm1(2 * X[:, 0::3]).clip(0), np.round(X[:, 1::3])
+    X[:, 2::3][np.random.default_rng(1).random(X[:, 2::3].shape) < 0.3] = np.nan
+    return X, y
+
+
 def ours(loss, X, y, depth=6, categorical=None, **options):
     binned, y = jaxobj.bin_features(X, categorical=categorical), jnp.asarray(y)
     return lambda rounds: jaxobj.fit(
@@ -63,6 +71,10 @@ def rounds():
     builtin_round(
         "10⁵ × 28, 10 outputs", "squared_error", X, y[:, None] + X[:, :10] ** 2, rounds=10
     )
+    hundred = y[:20_000, None] + np.tile(X[:20_000, :20] ** 2, 5) * np.linspace(0, 1, 100)
+    builtin_round("20,000 × 28, 100 outputs", "squared_error", X[:20_000], hundred, rounds=4)
+    builtin_round("250,000 × 45, untidy", "logistic", *untidy(250_000, 45))
+    builtin_round("30,000 × 12, untidy", "logistic", *untidy(30_000, 12), rounds=100)
     X, y = synthetic(10**5, 100)
     X[:, 5:] = X[:, 5:] > 1
     builtin_round("10⁵ × 100, 95 of them binary", "squared_error", X, y, rounds=40)
@@ -78,6 +90,14 @@ def best_first():
         theirs = functools.partial(lightgbm.train, params, data, keep_training_booster=True)
         train = ours("logistic", X, y, None, **options)
         report_round(f"{rows:,} × {features}", train, {"LightGBM": theirs}, count)
+
+
+def column_sampling():
+    table("One round with `colsample=0.5`", "Work", "Half", "All", "Ratio", "First call")
+    for rows, features in ((10**6, 28), (10**5, 100), (20_000, 1000)):
+        X, y = classes(rows, features)
+        half, whole = ours("logistic", X, y, colsample=0.5, key=0), ours("logistic", X, y)
+        report_round(f"{rows:,} × {features}", half, {"every column": whole}, 10)
 
 
 def step_rules():
@@ -206,7 +226,7 @@ def new_process():
         "Time",
         "Peak memory beyond the input",
     )
-    ours("logistic", *classes(10**4, 28))(1)  # Numba compiles once for each installation
+    ours("logistic", *classes(10**4, 28))(1)  # this fills the cache of machine code
     for rows, count in ((10**6, 100), (10**7, 10)):
         for name, (seconds, memory) in in_new_process(rows, count).items():
             row(
@@ -220,6 +240,7 @@ def new_process():
 def main():
     rounds()
     best_first()
+    column_sampling()
     step_rules()
     prediction()
     cross_validation()

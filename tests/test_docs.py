@@ -65,7 +65,7 @@ def test_importing_starts_no_back_end_and_loads_no_extra():
     printed = run_script("""
         import sys, jax, jaxobj
         jax.config.update("jax_num_cpu_devices", 2)  # this raises once a back end has started
-        extras = "numba sklearn xgboost lightgbm catboost matplotlib pandas narwhals tqdm"
+        extras = "llvmlite sklearn xgboost lightgbm catboost matplotlib pandas narwhals tqdm"
         print(sorted(set(extras.split()) & set(sys.modules)))
     """)
     assert printed == "[]\n"

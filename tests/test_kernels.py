@@ -1,5 +1,7 @@
 """What can go wrong when native code runs inside a compiled program."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,10 +43,26 @@ def test_exit_with_a_computation_in_flight_is_clean():
     assert run_script(LONG_FIT + "jax.jit(lambda: fit(100))()\nprint('leaving')") == "leaving\n"
 
 
-def test_numba_compiles_without_a_cache_folder():
-    code = "import jaxobj; print(jaxobj.bin_features([[1], [2]]).codes.ravel())"
-    # This locator serves only notebooks, so no folder is found.
-    assert run_script(code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator") == "[1 2]\n"
+def test_the_loops_are_shipped_compiled_and_need_no_cache_folder():
+    """If this fails after a change to the loops, run `make loops`."""
+    code = """
+        import sys, numpy as np, jaxobj
+        x = np.arange(9.0)
+        print(jaxobj.grow_tree(x[:, None], x - 4, np.ones(9)).predict([[0]]) > 0)
+        print("numba" in sys.modules)
+    """
+    assert run_script(code, XDG_CACHE_HOME=os.devnull) == "[ True]\nFalse\n"
+
+
+def test_a_loop_whose_source_has_changed_is_compiled_once(tmp_path):
+    code = """
+        import sys, jaxobj
+        from jaxobj.kernels.cpu import machine_code
+        machine_code._source_hash = lambda: "edited"
+        print(jaxobj.bin_features([[1], [2]]).codes.ravel(), "numba" in sys.modules)
+    """
+    printed = [run_script(code, XDG_CACHE_HOME=str(tmp_path)) for _ in range(2)]
+    assert printed == ["[1 2] True\n", "[1 2] False\n"]
 
 
 def test_float64_is_summed_as_float64(kernel):

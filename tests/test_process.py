@@ -22,7 +22,7 @@ from jaxobj._core import memory
 from jaxobj._core.process import uninterrupted
 from jaxobj.boosting import loop
 from jaxobj.kernels import dispatch
-from jaxobj.kernels.cpu import ffi, ffi_layout
+from jaxobj.kernels.cpu import ffi, ffi_layout, machine_code
 from jaxobj.kernels.cpu.native import NativeKernel
 from jaxobj.kernels.cpu.plain import CpuKernel
 
@@ -93,7 +93,7 @@ def test_a_first_call_survives_ctrl_c_and_a_later_fork_is_refused():
 
         in_child(lambda: jaxobj.losses.squared_error.loss([0.0], [0.0]))
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        pending = {"numba.core.types.npytypes", "numba.np.linalg"}  # on import, and on first use
+        pending = {"llvmlite.binding.targets", "platformdirs.api"}  # the first kernel imports them
         sys.addaudithook(press_ctrl_c)
         for _ in range(3):
             try:
@@ -159,8 +159,9 @@ def drawn_bars(monkeypatch, seconds_a_round, first_search):
         return end, (None, jaxobj.History(steps, None, steps))
 
     plan = types.SimpleNamespace(look=types.SimpleNamespace(trusts_newton=True))
-    problem = loop.Problem(*[None] * 11, shape=(), depth=2, is_auto=True, plan=plan)
+    problem = loop.Problem(*[None] * 11, shape=(), is_auto=True, plan=plan)
     monkeypatch.setattr(loop, "_stretch", stretch)
+    monkeypatch.setattr(loop, "_capacity", lambda _: 256)
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
     monkeypatch.setattr(sys, "stderr", screen)
@@ -175,12 +176,12 @@ def test_the_progress_bar_leaves_compilation_out(monkeypatch, first_search):
     assert re.search("<00:(39|40),", next(bar for bar in bars if " 60/100" in bar))
 
 
-@pytest.mark.parametrize("name", ["cpu/intrinsics.py", "cpu/fill.py", "formulae.py"])
+@pytest.mark.parametrize("name", ["cpu/loops/intrinsics.py", "cpu/operands.py", "formulae.py"])
 def test_a_change_to_any_compiled_source_is_a_new_cache_key(name, tmp_path):
     shutil.copytree(Path(ffi.__file__).parents[1], tmp_path, dirs_exist_ok=True)
-    assert ffi._source_hash.__wrapped__(tmp_path) == ffi._source_hash()
+    assert machine_code._source_hash.__wrapped__(tmp_path) == machine_code._source_hash()
     (tmp_path / name).write_text("")
-    assert ffi._source_hash.__wrapped__(tmp_path) != ffi._source_hash()
+    assert machine_code._source_hash.__wrapped__(tmp_path) != machine_code._source_hash()
 
 
 @pytest.mark.parametrize(

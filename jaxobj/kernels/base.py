@@ -218,7 +218,7 @@ class Kernel(abc.ABC):
     # Whether each level of a tree is compiled by itself, with a place for every node it may have.
     unrolls_levels: ClassVar[bool]
 
-    def across_devices(self, sums: Array) -> Array:
+    def across_devices(self, sums: T) -> T:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)
 
     @abc.abstractmethod
@@ -259,7 +259,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
-        """`[groups, channels]` sums of `[rows, channels]` values."""
+        """`[groups, channels]` sums of this device's `[rows, channels]` values."""
 
     @abc.abstractmethod
     def sorted_sums(self, keys: Array, stats: Array) -> tuple[Array, Array]:

@@ -40,14 +40,19 @@ class XlaKernel(Kernel):
     def sum_type(self, stats: Array) -> DTypeLike:
         return stats.dtype if stats.dtype.kind == "i" else self.wide
 
-    def running_sums(
+    def own_running_sums(
         self, codes: Array, layout: Layout, stats: Stats, slot: Array | None,
         slots: int,
     ) -> Blocks:  # fmt: skip
+        """Over this device's rows."""
         slot = jnp.zeros(len(codes), jnp.int32) if slot is None else slot
         sums = self.scatter(codes, layout, jnp.concatenate(stats, axis=1), slot, slots)
-        sums = self.across_devices(sums).swapaxes(1, 2)
-        return tuple(block.cumsum(-1) for block in by_block(sums, layout))
+        return tuple(block.cumsum(-1) for block in by_block(sums.swapaxes(1, 2), layout))
+
+    def running_sums(
+        self, codes: Array, layout: Layout, stats: Stats, slot: Array | None, slots: int
+    ) -> Blocks:
+        return self.across_devices(self.own_running_sums(codes, layout, stats, slot, slots))
 
     def histograms(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
@@ -80,7 +85,7 @@ class XlaKernel(Kernel):
         return Codes(code, code.T)
 
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
-        return self.across_devices(jax.ops.segment_sum(values.astype(self.wide), group, groups))
+        return jax.ops.segment_sum(values.astype(self.wide), group, groups)
 
     def sort(self, keys: Array) -> tuple[Array, Array]:
         """Each row's keys in order, and where they were."""
@@ -126,7 +131,8 @@ def add_rows(sums: Array, codes: Array, layout: Layout, stats: Array, slot: Arra
     flat = sums.reshape(-1, sums.shape[2])
     target = jnp.where(slot >= 0, slot * layout.size, len(flat))
     entry = (target[:, None] + layout.spans()[0][None] + codes).astype(jnp.int32)
-    return flat.at[entry].add(stats[:, None].astype(sums.dtype), mode="drop").reshape(sums.shape)
+    terms = stats[:, None].astype(sums.dtype)
+    return flat.at[entry].add(terms, mode="drop", wrap_negative_indices=False).reshape(sums.shape)
 
 
 def goes_left(tree: Forest, node: Array, value: Array) -> Array:

@@ -47,7 +47,7 @@ def as_binned(
 
 
 def _group_sums(kernel: Kernel, values: Array, leaf: Array, *, nodes: int) -> Array:
-    return kernel.group_sums(values, leaf, nodes).astype(values.dtype)
+    return kernel.across_devices(kernel.group_sums(values, leaf, nodes)).astype(values.dtype)
 
 
 def leaf_sums(values: Array, leaf: Array, nodes: int, shards: RowShards | None) -> Array:

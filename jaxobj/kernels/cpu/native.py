@@ -24,17 +24,20 @@ from jaxobj.kernels.base import (
     Shape,
     Stats,
 )
-from jaxobj.kernels.cpu import waves
-from jaxobj.kernels.cpu.choice import Answer
-from jaxobj.kernels.cpu.columns import staggered
 from jaxobj.kernels.cpu.ffi import launch, room
-from jaxobj.kernels.cpu.fill import Table, Values, start_tree
-from jaxobj.kernels.cpu.forest import sum_forest
-from jaxobj.kernels.cpu.lists import Lists, label_rows, route_rows
+from jaxobj.kernels.cpu.operands import (
+    CACHED_BYTES,
+    PART_ROWS,
+    PARTS,
+    SPARE,
+    Answer,
+    Lists,
+    Pool,
+    Table,
+    Values,
+    staggered,
+)
 from jaxobj.kernels.cpu.plain import CpuKernel
-from jaxobj.kernels.cpu.pool import SPARE, Pool
-from jaxobj.kernels.cpu.rows import encode, sum_groups
-from jaxobj.kernels.cpu.sorting import sort_and_sum
 from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
@@ -43,6 +46,12 @@ _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another
 
 def _tasks(steps: int) -> int:
     return max(1, min(joblib.cpu_count(), steps // _STEPS_PER_TASK))
+
+
+def _buffers(threads: int, rows: int, size: int) -> int:
+    """How many histograms a wave may fill at a time, if a layer has `size` bytes."""
+    parts = min(2 * PARTS * threads * CACHED_BYTES // size + 1, 2 * PARTS * threads)
+    return threads + min(parts, rows // PART_ROWS) * (threads > 1)
 
 
 def _integers(*values: Any) -> Array:
@@ -64,35 +73,37 @@ class NativeKernel(CpuKernel):
             )
         return _start(codes, layout, stats, node, shape, is_usable)
 
-    def running_sums(
+    def own_running_sums(
         self, codes: Array, layout: Layout, stats: Stats, slot: Array | None,
         slots: int,
     ) -> Blocks:  # fmt: skip
         start = _start(Codes(codes, codes), layout, stats, slot, Shape(slots, slots, slots), None)
         pool, _ = start.launch(0, slots, slots, None, None)
         sums = pool.sums[:, : sum(x.shape[1] for x in stats), : layout.size]
-        return by_block(self.across_devices(sums), layout)
+        return by_block(sums, layout)
 
     def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
         codes = room(values.shape, dtype), room(values.shape[::-1], dtype)
-        return Codes(*launch(encode, _tasks(4 * values.size), [values, thresholds], outputs=codes))
+        return Codes(
+            *launch("rows.encode", _tasks(4 * values.size), [values, thresholds], outputs=codes)
+        )
 
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
         tasks = _tasks(values.size)
         sums = room((tasks, groups, values.shape[1]), np.float64)
-        (sums,) = launch(sum_groups, tasks, [values, group], outputs=[sums])
-        return self.across_devices(sums.sum(0))
+        (sums,) = launch("rows.sum_groups", tasks, [values, group], outputs=[sums])
+        return sums.sum(0)
 
     def sorted_sums(self, keys: Array, stats: Array) -> tuple[Array, Array]:
         sums = room((len(keys), stats.shape[1], keys.shape[1] + 1), np.float64)
         ordered, sums = launch(
-            sort_and_sum, _tasks(4 * keys.size), [keys, stats], outputs=[keys, sums]
+            "sorting.sort_and_sum", _tasks(4 * keys.size), [keys, stats], outputs=[keys, sums]
         )
         return ordered, sums
 
     def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
         return launch(
-            sum_forest,
+            "forest.sum_forest",
             min(len(values), _tasks(len(values) * len(forest.left) * depth // 4)),
             [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, *forest],
             outputs=[room((len(values), forest.value.shape[2]), forest.value.dtype)],
@@ -127,7 +138,7 @@ def _start(
     )
     # The pool is made here since, unlike `jnp.empty`, that leaves its pages untouched.
     pool, lists, sizes = launch(
-        start_tree,
+        "fill.start_tree",
         tasks,
         [np.array([rows, shape.roots]), np.zeros(0, np.int32) if node is None else node, values],
         outputs=[pool, lists, room((shards, lanes + 1), np.float64)],
@@ -153,10 +164,10 @@ class _NativePartition(Scanner):
     ) -> tuple[Pool, Any]:
         table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
         threads = _tasks((table.codes.size + 16 * bins) * lanes // 8)
-        buffers = waves.buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
+        buffers = _buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
         bins += table.bundles.codes.shape[1] * staggered(BUNDLE_BINS)
         pool, _, _, answer = launch(
-            waves.sum_wave,
+            "waves.sum_wave",
             threads,
             [_one(first), _one(stop), table, self.lists, self.sizes, question],
             updates=[self.pool, jnp.zeros((width + 1, 2), np.int64)],
@@ -183,7 +194,7 @@ class _NativePartition(Scanner):
     def descend(self, level: Level, width: int, levels_left: Index) -> Partition:
         splits = [level.feature, level.left, level.goes_left]
         (lists,) = launch(
-            route_rows,
+            "lists.route_rows",
             _tasks(4 * len(self.table.codes)),
             [_one(level.first), _one(level.stop), self.columns, *splits],
             updates=[self.lists],
@@ -193,4 +204,6 @@ class _NativePartition(Scanner):
     def leaves(self, left: Array, nodes: Index) -> Array:
         rows = len(self.table.codes)
         inputs = [_one(nodes), left, self.lists]
-        return launch(label_rows, _tasks(rows), inputs, outputs=[room((rows,), np.int32)])[0]
+        return launch("lists.label_rows", _tasks(rows), inputs, outputs=[room((rows,), np.int32)])[
+            0
+        ]

@@ -17,6 +17,10 @@ _CHUNK = 2**14  # cells in one scatter, so that they stay in the cache
 _SCANNED_TOGETHER = 2**16  # sums, likewise
 
 
+def _rows_of(array: Array, rows: Array) -> Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 class CpuKernel(XlaKernel):
     """It takes things in turn, each in the cache, and loops only over what exists."""
 
@@ -40,9 +44,13 @@ class CpuKernel(XlaKernel):
 
         def add_chunk(index: Array, sums: Array) -> Array:
             position = index * chunk + jnp.arange(chunk, dtype=jnp.int32)
-            row = wanted[jnp.minimum(position, rows - 1)]
-            own = jnp.where(position < count, slot[row], -1)
-            return add_rows(sums, codes[row], layout, stats[row], own)
+            row = _rows_of(wanted, jnp.minimum(position, rows - 1))
+            own = jnp.where(position < count, _rows_of(slot, row), -1)
+            # Fused into the scatter, these gathers would be done again for each cell.
+            own, *picked = lax.optimization_barrier(
+                (own, _rows_of(codes, row), _rows_of(stats, row))
+            )
+            return add_rows(sums, picked[0], layout, picked[1], own)
 
         empty = jnp.zeros((slots, layout.size, stats.shape[1]), self.sum_type(stats))
         return lax.fori_loop(0, -(-count // chunk), add_chunk, empty)

@@ -114,7 +114,7 @@ class CudaKernel(GpuKernel):
             [values, group],
             outputs=[((tiles, groups, channels), np.float64)],
         )
-        return self.across_devices(sums.sum(0))
+        return sums.sum(0)
 
 
 def has_card() -> bool:

@@ -93,7 +93,7 @@ class GpuKernel(XlaKernel):
         copies = self._copies(len(values), groups * values.shape[1])
         copy = jnp.arange(len(values), dtype=jnp.int32) % copies
         sums = jnp.zeros((copies, groups, values.shape[1]), self.wide)
-        return self.across_devices(sums.at[copy, group].add(values.astype(self.wide)).sum(0))
+        return sums.at[copy, group].add(values.astype(self.wide)).sum(0)
 
     def sort(self, keys: Array) -> tuple[Array, Array]:
         if keys.shape[1] < _SORTED_ALONE:

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import cuda, uint32
 
-from jaxobj.kernels.cpu.forest import goes_right
+from jaxobj.kernels.cpu.loops.forest import goes_right
 from jaxobj.kernels.gpu.geometry import THREADS, WARP
 
 _WARPS = THREADS // WARP

@@ -13,9 +13,9 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.cpu.intrinsics import element, intrinsic
+from jaxobj.kernels.cpu.loops.intrinsics import element, intrinsic
+from jaxobj.kernels.cpu.operands import WIDTH
 
-WIDTH = 8
 _INT32 = ir.IntType(32)
 
 

@@ -7,10 +7,11 @@ from numba import uint64
 
 from jaxobj.kernels import formulae
 from jaxobj.kernels.base import ALPHA, GAMMA, MAX_DELTA_STEP, MIN_CHILD_ROWS, MIN_CHILD_WEIGHT
-from jaxobj.kernels.cpu.compiling import Buffer, inner, small
-from jaxobj.kernels.cpu.packs import WIDTH, any_of, counting, item, load, pack_like
-from jaxobj.kernels.cpu.pool import are_equal
-from jaxobj.kernels.cpu.sorting import Sorter, in_order
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, small
+from jaxobj.kernels.cpu.loops.packs import any_of, counting, item, load, pack_like
+from jaxobj.kernels.cpu.loops.pool import are_equal
+from jaxobj.kernels.cpu.loops.sorting import Sorter, in_order
+from jaxobj.kernels.cpu.operands import WIDTH
 from jaxobj.kernels.formulae import Terms
 
 # The columns of a node's `outputs`, after those of `Terms`.

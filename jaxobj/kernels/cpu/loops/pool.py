@@ -4,26 +4,11 @@ A child has no rows where its parent has none, so the work for a node follows it
 number of bins. The heavier child takes its parent's slot.
 """
 
-from typing import Any, NamedTuple
-
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.cpu.compiling import Buffer, inner
-from jaxobj.kernels.cpu.intrinsics import clear, from_entry, put_vector
-from jaxobj.kernels.cpu.packs import WIDTH
-
-SPARE = WIDTH  # entries that a scan may read past a feature's last
-
-
-class Pool(NamedTuple):
-    """A feature's entries lie from its start on. The first is for its missing values."""
-
-    sums: Any  # [slots, lanes, bins + SPARE], running along a feature's entries
-    codes: Any  # [slots, bins]: each entry's bin
-    entries: Any  # [slots, features]: how many
-    slots: Any  # [nodes]
-    is_known: Any  # [bins]: whether the root has rows there; all true with several roots
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner
+from jaxobj.kernels.cpu.loops.intrinsics import clear, from_entry, put_vector
 
 
 @inner

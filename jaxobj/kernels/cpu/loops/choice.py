@@ -6,11 +6,10 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import Choice, Question
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, small
-from jaxobj.kernels.cpu.fill import Table
-from jaxobj.kernels.cpu.pool import SPARE, Pool
-from jaxobj.kernels.cpu.scan import (
+from jaxobj.kernels.base import Question
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, small
+from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.loops.scan import (
     INFLUENCE,
     OUTPUT_COLUMNS,
     PARENT,
@@ -23,16 +22,8 @@ from jaxobj.kernels.cpu.scan import (
     read_outputs,
     terms_of,
 )
-from jaxobj.kernels.cpu.sorting import sorter
-
-
-class Answer(NamedTuple):
-    """For each node of a wave."""
-
-    choice: Choice
-    goes_left: Any  # [nodes, bins]
-    gains: Any  # [nodes, features]; −inf where another feature was known to be better
-    cuts: Any  # the same: twice the last entry on the left, plus 1 if missing values are too
+from jaxobj.kernels.cpu.loops.sorting import sorter
+from jaxobj.kernels.cpu.operands import SPARE, Answer, Pool, Table
 
 
 class Desk(NamedTuple):
@@ -43,14 +34,20 @@ class Desk(NamedTuple):
     ordering: Ordering
 
 
-@loop
-def desk_for(like: Buffer, outputs: int, pool: Pool, widths: Buffer) -> Desk:
+@inner
+def desk_for(heap: Any, like: Buffer, outputs: int, pool: Pool, widths: Buffer) -> Desk:
     bins, lanes = 0, pool.sums.shape[1]
     for width in widths:
         bins = max(bins, width + SPARE)
-    keys, levels = np.empty(bins, like.dtype), np.empty(bins, like.dtype)
-    ordering = Ordering(keys, levels, np.empty((lanes, bins)), sorter(bins, like))
-    return Desk(np.empty((outputs, OUTPUT_COLUMNS), like.dtype), np.empty(2 * lanes), ordering)
+    keys, levels = empty(heap, (bins,), like.dtype), empty(heap, (bins,), like.dtype)
+    ordering = Ordering(
+        keys, levels, empty(heap, (lanes, bins), np.float64), sorter(heap, bins, like)
+    )
+    return Desk(
+        empty(heap, (outputs, OUTPUT_COLUMNS), like.dtype),
+        empty(heap, (2 * lanes,), np.float64),
+        ordering,
+    )
 
 
 @small

@@ -4,23 +4,17 @@ Rows are cut into shards, so that one shard's lists stay in the cache and fit in
 Unsigned indices spare Numba its test for negative ones.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share, small
-from jaxobj.kernels.cpu.intrinsics import clear, copy, lowest_bit, prefetch
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, share, small
+from jaxobj.kernels.cpu.loops.intrinsics import clear, copy, lowest_bit, prefetch
+from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.operands import Lists
 
 _AHEAD = 128  # rows between a prefetch and its use
-
-
-class Lists(NamedTuple):
-    order: Any  # [shards, rows in a shard]
-    # [lanes, nodes, shards, 2]: the start and stop of a node's part of `order`. Lane 0 holds the
-    # rows that are summed, and lane 1 those that are only routed.
-    spans: Any
-    parents: Any  # [nodes], for left children
 
 
 @inner
@@ -122,15 +116,15 @@ def _partition(listed: Buffer, column: Buffer, goes_left: Buffer, spare: Buffer)
     return np.int64(lefts)  # type: ignore[return-value]
 
 
-@loop
-def route_rows(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def route_rows(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """Divide the rows of each node that splits between its children."""
     first, stop, columns, feature, left, goes_left, (order, spans, parents) = arrays
     level = first[0], stop[0]
     for node in range(level[0], level[1] if task == 0 else 0):
         if left[node - level[0]] != node:
             parents[left[node - level[0]]] = node
-    spare = np.empty(order.shape[1], order.dtype)
+    spare = empty(heap, (order.shape[1],), order.dtype)
     for shard in range(*share(task, tasks, len(order))):
         for node in range(level[0], level[1]):
             own = node - level[0]
@@ -145,8 +139,8 @@ def route_rows(task: int, tasks: int, arrays: Any) -> None:
                 spans[lane, child + 1, shard, 0], spans[lane, child + 1, shard, 1] = middle, stop
 
 
-@loop
-def label_rows(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def label_rows(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """Write each row's leaf."""
     nodes, left, (order, spans, _), leaf = arrays
     for shard in range(*share(task, tasks, len(order))):

@@ -1,13 +1,15 @@
 """Which features a wave sums, which columns of codes hold them, and where their bins lie."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import uint64
 
 from jaxobj.kernels.base import BUNDLE_BINS, Bundles
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop
-from jaxobj.kernels.cpu.intrinsics import from_entry
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner
+from jaxobj.kernels.cpu.loops.intrinsics import from_entry
+from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.operands import staggered
 
 
 class Columns(NamedTuple):
@@ -18,16 +20,10 @@ class Columns(NamedTuple):
 
 
 @inner
-def staggered(start: int) -> int:
-    """At an even stride, the busy bins of skewed columns would all compete for one cache set."""
-    return start + start // 64
-
-
-@loop
-def columns_of(bundles: Bundles, is_usable: Buffer) -> Columns:
+def columns_of(heap: Any, bundles: Bundles, is_usable: Buffer) -> Columns:
     size, count, columns, end, last, are_regular = len(bundles.order), 0, 0, 0, -1, True
-    features, starts = np.empty(size, np.uint32), np.empty(size + 1, np.uint32)
-    firsts = np.empty(size + 1, np.int64)
+    features, starts = empty(heap, (size,), np.uint32), empty(heap, (size + 1,), np.uint32)
+    firsts = empty(heap, (size + 1,), np.int64)
     for index in range(size):
         feature = bundles.order[index]
         is_last_chance = count == 0 and index == size - 1  # the root's sums are always wanted

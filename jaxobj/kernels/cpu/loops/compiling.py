@@ -8,28 +8,24 @@ import numpy as np
 from numba.extending import register_jitable
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.cpu import packs  # noqa: F401  (it teaches Numba `where` and `halved`)
+from jaxobj.kernels.cpu.loops import packs  # noqa: F401  (it teaches Numba `where` and `halved`)
+from jaxobj.kernels.cpu.operands import staggered
 
 F = TypeVar("F", bound=Callable[..., object])
 Buffer = np.ndarray[Any, Any]
 
-# Without its runtime, Numba counts no references to a slice, and cannot allocate.
-_OPTIONS = dict(_nrt=False, error_model="numpy")
+# Without its runtime, Numba counts no references to a slice.
+OPTIONS = dict(_nrt=False, error_model="numpy")
 
 
 def inner(function: F) -> F:
-    """A function for loops to call."""
-    return cast(F, register_jitable(**_OPTIONS)(function))
+    """A loop, or a function for loops to call."""
+    return cast(F, register_jitable(**OPTIONS)(function))
 
 
 def small(function: F) -> F:
     """The same, for one that must be inlined."""
-    return cast(F, register_jitable(**_OPTIONS, forceinline=True)(function))
-
-
-def loop(function: F) -> F:
-    """A function for `launch`. It may allocate."""
-    return cast(F, register_jitable(_nrt=True, error_model="numpy")(function))
+    return cast(F, register_jitable(**OPTIONS, forceinline=True)(function))
 
 
 @inner
@@ -38,6 +34,7 @@ def share(task: int, tasks: int, size: int) -> tuple[int, int]:
     return size * task // tasks, size * (task + 1) // tasks
 
 
+small(staggered)
 for _, _formula in inspect.getmembers(formulae, inspect.isfunction):
     if _formula.__module__ == formulae.__name__ and _formula.__name__ not in ("where", "halved"):
         small(_formula)

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share
-from jaxobj.kernels.cpu.intrinsics import bits_in_order, clear, copy
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, share
+from jaxobj.kernels.cpu.loops.intrinsics import bits_in_order, clear, copy
+from jaxobj.kernels.cpu.loops.memory import empty
 
 _FEW = 48  # keys, for which a radix sort's counters cost more than an insertion sort
 
@@ -19,11 +20,13 @@ class Sorter(NamedTuple):
     ends: Buffer
 
 
-@loop
-def sorter(size: int, like: Buffer) -> Sorter:
+@inner
+def sorter(heap: Any, size: int, like: Buffer) -> Sorter:
     kind = type(bits_in_order(like.dtype.type(0)))
     return Sorter(
-        np.empty((2, size), kind), np.empty((2, size), np.uint32), np.empty(257, np.uint32)
+        empty(heap, (2, size), kind),
+        empty(heap, (2, size), np.uint32),
+        empty(heap, (257,), np.uint32),
     )
 
 
@@ -88,9 +91,9 @@ def _sum_in_order(keys: Buffer, stats: Buffer, room: Sorter, ordered: Buffer, su
             running[position + 1] = total
 
 
-@loop
-def sort_and_sum(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def sort_and_sum(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     keys, stats, ordered, sums = arrays
-    room = sorter(keys.shape[1], keys)
+    room = sorter(heap, keys.shape[1], keys)
     for m in range(*share(task, tasks, len(keys))):
         _sum_in_order(keys[m], stats[min(m, len(stats) - 1)], room, ordered[m], sums[m])

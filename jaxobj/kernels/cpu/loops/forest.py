@@ -6,8 +6,9 @@ import numpy as np
 from numba import uint32, uint64
 from numba.extending import register_jitable
 
-from jaxobj.kernels.cpu.compiling import inner, loop, share
-from jaxobj.kernels.cpu.intrinsics import clear
+from jaxobj.kernels.cpu.loops.compiling import inner, share
+from jaxobj.kernels.cpu.loops.intrinsics import clear
+from jaxobj.kernels.cpu.loops.memory import empty
 
 _WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
 
@@ -46,8 +47,8 @@ def _step(
     return bool(moved)
 
 
-@loop
-def sum_forest(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def sum_forest(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """Add up each row's leaves."""
     (
         sizes,
@@ -62,7 +63,7 @@ def sum_forest(task: int, tasks: int, arrays: Any) -> None:
         total,
     ) = arrays
     trees, depth, outputs = sizes[0], sizes[1], total.shape[1]
-    at = np.empty(_WALKED_TOGETHER, np.uint32)
+    at = empty(heap, (_WALKED_TOGETHER,), np.uint32)
     first, last = share(task, tasks, min(sizes[2], len(values)))
     if task == 0:
         clear(total[sizes[2] :])

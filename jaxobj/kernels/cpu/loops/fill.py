@@ -7,41 +7,27 @@ A bin's *lanes* are its channels, padded to fill a vector. More than eight, whic
 are filled in *layers* of eight.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import uint64
 from numba.extending import register_jitable
 
-from jaxobj.kernels.base import Bundles
-from jaxobj.kernels.cpu.columns import staggered
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share, small
-from jaxobj.kernels.cpu.intrinsics import add_vector, bits_in_order, clear, from_entry, prefetch
-from jaxobj.kernels.cpu.lists import list_rows
-from jaxobj.kernels.cpu.packs import add_pack, load_rounded
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, share, small
+from jaxobj.kernels.cpu.loops.intrinsics import (
+    add_vector,
+    bits_in_order,
+    clear,
+    from_entry,
+    power_below,
+    prefetch,
+)
+from jaxobj.kernels.cpu.loops.lists import list_rows
+from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.loops.packs import add_pack, load_rounded
+from jaxobj.kernels.cpu.operands import Values, staggered
 
 AHEAD = 40  # rows between a prefetch and its use
-
-
-class Values(NamedTuple):
-    """Each row's. One output's stay apart; with four lanes, the third counts the rows."""
-
-    g: Any
-    h: Any
-    joined: Any  # `[rows, lanes]` for more outputs. Either this is empty, or the others are
-    # The outputs, and the *witness*: a lane that nearly always rises with each row.
-    numbers: Any
-
-
-class Table(NamedTuple):
-    """What is summed."""
-
-    codes: Any  # [rows, features]
-    values: Values
-    starts: Any  # [features]: where each one's bins are among all
-    bundles: Bundles
-    is_usable: Any  # [features], or empty for all
 
 
 @register_jitable(_nrt=False, fastmath={"reassoc"})
@@ -64,11 +50,11 @@ def _measure(values: Values, first: int, last: int, sizes: Buffer) -> None:
     sizes[-1] = least
 
 
-@loop
-def start_tree(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def start_tree(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """List the roots' rows, and measure the lanes, by shard."""
     counts, node, values, pool, lists, sizes = arrays
-    rows, ends, each = counts[0], np.empty(counts[1] + 2, np.int64), lists.order.shape[1]
+    rows, ends, each = counts[0], empty(heap, (counts[1] + 2,), np.int64), lists.order.shape[1]
     for at in range(len(pool.is_known) * (task == 0 and counts[1] > 1)):
         pool.is_known[at] = True
     for shard in range(*share(task, tasks, len(sizes))):
@@ -84,7 +70,7 @@ def find_shifts(sizes: Buffer, shifts: Buffer) -> None:
         for shard in range(len(sizes)):
             total += sizes[shard, lane]
         # Rounding depends on the shards, so it must not decide for weights that add up to 1.
-        shifts[lane] = math.ldexp(3.0, math.frexp(1.0123 * total)[1])
+        shifts[lane] = 6 * power_below(1.0123 * total)
 
 
 @inner

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numba import uint32, uint64
 
-from jaxobj.kernels.cpu.compiling import inner, loop, share
-from jaxobj.kernels.cpu.intrinsics import clear
+from jaxobj.kernels.cpu.loops.compiling import inner, share
+from jaxobj.kernels.cpu.loops.intrinsics import clear
+from jaxobj.kernels.cpu.loops.memory import empty
 
 _ENCODED_TOGETHER = 128  # rows, whose searches overlap
 
@@ -19,11 +20,14 @@ def _halve(column: Any, edges: Any, stride: int, code: Any) -> None:
         code[row] += uint32(stride) * (column[row] >= edges[probe])
 
 
-@loop
-def encode(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def encode(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """A binary search of each value's thresholds."""
     values, thresholds, by_row, by_feature = arrays
-    column, code = np.empty(_ENCODED_TOGETHER, values.dtype), np.empty(_ENCODED_TOGETHER, np.uint32)
+    column, code = (
+        empty(heap, (_ENCODED_TOGETHER,), values.dtype),
+        empty(heap, (_ENCODED_TOGETHER,), np.uint32),
+    )
     first, last = share(task, tasks, len(values))
     longest = 1
     while 2 * longest < thresholds.shape[1]:
@@ -41,8 +45,8 @@ def encode(task: int, tasks: int, arrays: Any) -> None:
                 by_row[uint64(start + row), f] = by_feature[f, uint64(start + row)] = code[row]
 
 
-@loop
-def sum_groups(task: int, tasks: int, arrays: Any) -> None:
+@inner
+def sum_groups(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     """Sum a task's rows by group into `sums[task]`."""
     values, group, sums = arrays
     first, last = share(task, tasks, len(values))

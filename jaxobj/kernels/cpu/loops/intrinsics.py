@@ -1,23 +1,22 @@
 """The few machine operations that Numba has no name for."""
 
-import itertools
 import sys
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
-from numba import extending, from_dtype, types
+from numba import extending, types
 from numba.core import cgutils
-from numba.np.arrayobj import populate_array
-from numba.np.numpy_support import as_dtype
 
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, the typing context
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
-_INT32, _WORD = ir.IntType(32), ir.IntType(64)
+_INT32, WORD = ir.IntType(32), ir.IntType(64)
 
 
 def element(context: Any, builder: Any, array_type: Any, array: Any, index: Any) -> Any:
-    return builder.gep(context.make_array(array_type)(context, builder, array).data, [index])
+    """The address of an entry of a flat array, or of what a pointer leads to."""
+    if isinstance(array_type, types.Array):
+        array = context.make_array(array_type)(context, builder, array).data
+    return builder.gep(array, [index])
 
 
 @intrinsic
@@ -69,50 +68,6 @@ def copy(_: Any, source: Any, target: Any) -> Any:
     return (types.void(source, target), emit) if is_alike else None
 
 
-def type_of(operands: Any) -> Any:
-    """Numba's type for nested tuples of arrays and None."""
-    if operands is None:
-        return types.none
-    if isinstance(operands, tuple):
-        return types.BaseTuple.from_types(list(map(type_of, operands)), type(operands))
-    return types.Array(from_dtype(np.dtype(operands.dtype)), operands.ndim, "C")
-
-
-operand_types: dict[int, Any] = {}
-
-
-@intrinsic
-def as_operands(_: Any, key: Any, addresses: Any) -> Any:
-    """A value of `operand_types[key]`, given the addresses of each array's data and shape."""
-    if not isinstance(key, types.IntegerLiteral):
-        return None
-    result = operand_types[key.literal_value]
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def word(base: Any, index: int) -> Any:
-            return builder.load(builder.gep(base, [_WORD(index)]))
-
-        table, places = element(context, builder, addresses, args[1], _WORD(0)), itertools.count()
-
-        def build(kind: Any) -> Any:
-            if kind == types.none:
-                return context.get_dummy_value()
-            if not isinstance(kind, types.Array):
-                return context.make_tuple(builder, kind, list(map(build, kind)))
-            fields = context.make_array(kind)(context, builder)
-            data = builder.inttoptr(word(table, next(places)), fields.data.type)
-            dims = builder.inttoptr(word(table, next(places)), _WORD.as_pointer())
-            shape = [word(dims, axis) for axis in range(kind.ndim)]
-            size = _WORD(as_dtype(kind.dtype).itemsize)
-            strides = list(itertools.accumulate(shape[:0:-1], builder.mul, initial=size))[::-1]
-            populate_array(fields, data, shape, strides, size, meminfo=None)
-            return fields._getvalue()
-
-        return build(result)
-
-    return result(key, addresses), emit
-
-
 @intrinsic
 def bits_in_order(_: Any, value: Any) -> Any:
     """An unsigned integer of a float's size, which sorts as the float does."""
@@ -158,6 +113,14 @@ def atomic_add(_: Any, array: Any, index: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def _atomic_load(_: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(element(context, builder, array, *args), "acquire", 8)
+
+    return types.int64(array, types.int64), emit
+
+
+@intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest bit that is set."""
 
@@ -168,13 +131,32 @@ def lowest_bit(_: Any, word: Any) -> Any:
 
 
 @intrinsic
-def pointer(_: Any, address: Any) -> Any:
-    """An integer address as a `void*`."""
+def words_at(_: Any, address: Any) -> Any:
+    """An integer address as a pointer to int64."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], cgutils.voidptr_t)
+        return builder.inttoptr(args[0], WORD.as_pointer())
 
-    return types.voidptr(types.int64), emit
+    return types.CPointer(types.int64)(types.int64), emit
+
+
+@intrinsic
+def address_of(_: Any, array: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(element(context, builder, array, args[0], WORD(0)), WORD)
+
+    return types.int64(array), emit
+
+
+@intrinsic
+def power_below(_: Any, value: Any) -> Any:
+    """The highest power of two that a positive float64 reaches."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        exponent = builder.and_(builder.bitcast(args[0], WORD), WORD(0x7FF << 52))
+        return builder.bitcast(exponent, args[0].type)
+
+    return types.float64(types.float64), emit
 
 
 @intrinsic
@@ -184,7 +166,7 @@ def call_address(_: Any, function: Any, argument: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         words = cgutils.unpack_tuple(builder, args[1]) if is_tuple else [args[1]]
-        function_type = ir.FunctionType(_WORD, [_WORD] * len(words))
+        function_type = ir.FunctionType(WORD, [WORD] * len(words))
         return builder.call(builder.inttoptr(args[0], function_type.as_pointer()), words)
 
     return types.int64(types.int64, argument if is_tuple else types.int64), emit
@@ -197,9 +179,9 @@ def symbol_address(_: Any, name: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        function_type = ir.FunctionType(_WORD, [_WORD])
+        function_type = ir.FunctionType(WORD, [WORD])
         symbol = cgutils.get_or_insert_function(builder.module, function_type, name.literal_value)
-        return builder.ptrtoint(symbol, _WORD)
+        return builder.ptrtoint(symbol, WORD)
 
     return types.int64(name), emit
 
@@ -207,5 +189,5 @@ def symbol_address(_: Any, name: Any) -> Any:
 @extending.register_jitable(_nrt=False)
 def wait_for(counters: Any, index: int, count: int) -> None:
     """Until other threads have raised `counters.flat[index]` to `count`."""
-    while atomic_add(counters, index, 0) < count:
+    while _atomic_load(counters, index) < count:
         call_address(symbol_address(_YIELD), 0)

@@ -11,25 +11,23 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels.base import BUNDLE_BINS
-from jaxobj.kernels.cpu.choice import choose, desk_for, scan_features
-from jaxobj.kernels.cpu.columns import Columns, columns_of, joint_bins, unbundle
-from jaxobj.kernels.cpu.compiling import Buffer, inner, loop, share
-from jaxobj.kernels.cpu.fill import (
+from jaxobj.kernels.cpu.loops.choice import choose, desk_for, scan_features
+from jaxobj.kernels.cpu.loops.columns import Columns, columns_of, joint_bins, unbundle
+from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, share
+from jaxobj.kernels.cpu.loops.fill import (
     AHEAD,
-    Table,
     add_packs,
     add_pairs,
     find_shifts,
     has_faint_rows,
 )
-from jaxobj.kernels.cpu.intrinsics import atomic_add, clear, copy, wait_for
-from jaxobj.kernels.cpu.lists import Lists, gather, rows_in
-from jaxobj.kernels.cpu.pool import Pool, are_equal, clear_bins, drop_empty, run_along, subtract
+from jaxobj.kernels.cpu.loops.intrinsics import atomic_add, clear, copy, wait_for
+from jaxobj.kernels.cpu.loops.lists import gather, rows_in
+from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.loops.pool import are_equal, clear_bins, drop_empty, run_along, subtract
+from jaxobj.kernels.cpu.operands import CACHED_BYTES, PART_ROWS, PARTS, Lists, Pool, Table
 
 _BATCH = 8192  # rows gathered before they are added
-_CACHED_BYTES = 2**18  # of histogram in one tile
-_PART_ROWS = 2**14  # with fewer, a join would cost a few percent of what the rows do
-_PARTS = 8  # for each thread, so that the last to finish is not far behind
 _SCAN_ROWS = 1000  # that take as long to add as two nodes' bins take to scan
 _LEAST_COLUMNS = 4  # in a tile, or reading the rows again would cost more than it saves
 
@@ -50,17 +48,11 @@ class _Room(NamedTuple):
     kept: Buffer
 
 
-def buffers(threads: int, rows: int, size: int) -> int:
-    """How many histograms a call may fill at a time, if a layer has `size` bytes."""
-    shared = min(2 * _PARTS * threads * _CACHED_BYTES // size + 1, 2 * _PARTS * threads)
-    return threads + min(shared, rows // _PART_ROWS) * (threads > 1)
-
-
 @inner
 def _plan(
     first: int, lists: Lists, pool: Pool, threads: int, columns: int, raws: Buffer, plan: Buffer
 ) -> None:
-    total, least = 0, min(columns, -(-columns * BUNDLE_BINS * raws.strides[2] // _CACHED_BYTES))
+    total, least = 0, min(columns, -(-columns * BUNDLE_BINS * raws.strides[2] // CACHED_BYTES))
     clear(plan)
     for entry in range(len(plan) - 1):
         own = plan[entry]
@@ -80,7 +72,7 @@ def _plan(
     for entry in range(len(plan) - 1):
         own, after = plan[entry], plan[entry + 1]
         busy = own[_COST] * threads / total if threads > 1 else 0.0  # threads that it can occupy
-        parts = min(int(np.ceil(_PARTS * busy / least)), own[_ROWS] // _PART_ROWS)
+        parts = min(int(np.ceil(PARTS * busy / least)), own[_ROWS] // PART_ROWS)
         parts = max(1, min(parts, len(raws) - threads - own[_BUFFER]))
         wanted = min(threads, int(np.ceil(2 * busy / parts)), columns // _LEAST_COLUMNS)
         own[_GROUPS], own[_ROW_PARTS] = max(least, wanted), parts
@@ -183,18 +175,24 @@ def _store(
             pool.entries[slot, feature] = left
 
 
-@loop
-def sum_wave(thread: int, threads: int, arrays: Any) -> None:
+@inner
+def sum_wave(thread: int, threads: int, heap: Any, arrays: Any) -> None:
     """For the nodes from `first` to `stop`. With no `question`, all bins are kept."""
     firsts, stops, table, lists, sizes, question, pool, counters, raws, answer = arrays
     first, stop = int(firsts[0]), int(stops[0])
-    columns, lanes = columns_of(table.bundles, table.is_usable), sizes.shape[1] - 1
-    plan = np.empty(((stop - first) // (1 + (first > 0)) + 1, _BUFFER + 1), np.int64)
+    columns, lanes = columns_of(heap, table.bundles, table.is_usable), sizes.shape[1] - 1
+    plan = empty(heap, ((stop - first) // (1 + (first > 0)) + 1, _BUFFER + 1), np.int64)
     like, _, _, numbers = table.values
-    desk, features = desk_for(like, numbers[0], pool, table.bundles.widths), columns.features
-    rows, kept = np.empty(_BATCH + AHEAD, np.uint32), np.empty(raws.shape[2], np.uint32)
-    sources, places = np.empty(len(features), np.uint32), np.empty(len(features), np.uint64)
-    room, count = _Room(rows, np.empty(lanes), sources, places, kept), len(columns.firsts) - 1
+    desk, features = desk_for(heap, like, numbers[0], pool, table.bundles.widths), columns.features
+    rows, kept = empty(heap, (_BATCH + AHEAD,), np.uint32), empty(heap, (raws.shape[2],), np.uint32)
+    sources, places = (
+        empty(heap, (len(features),), np.uint32),
+        empty(heap, (len(features),), np.uint64),
+    )
+    room, count = (
+        _Room(rows, empty(heap, (lanes,), np.float64), sources, places, kept),
+        len(columns.firsts) - 1,
+    )
     find_shifts(sizes, room.shifts)
     keeps_all = question is None or has_faint_rows(sizes, room.shifts[numbers[1]], like)
     _plan(first, lists, pool, threads, count, raws, plan)
