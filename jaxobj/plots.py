@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxobj._core.arrays import floats, whole_number
 from jaxobj._core.extras import require
+from jaxobj._core.programs import program
 from jaxobj._core.types import EitherArray, Labels, Numbers
 from jaxobj.boosting.model import Model
 from jaxobj.data.rows import Rows
@@ -61,14 +62,15 @@ def loss(
     is_one_column = not isinstance(y, dict | tuple)
     row = np.asarray(y)[None] if is_one_column else jax.tree.map(lambda x: np.asarray(x)[None], y)
     rows, shape = objective.read(row, None, None)
+    known = objective.identified(rows, shape)
     output = whole_number(output, "output", 0, int(np.prod(shape)) - 1)
-    centre = _centre(objective, rows)
+    centre = _centre(objective, known, rows)
     if margins is None:
         margins = centre[output] + np.linspace(-4, 4, _POINTS)
     margins = np.ravel(floats(margins, "margins"))
     points = np.tile(centre.astype(margins.dtype), (len(margins), 1))
     points[:, output] = margins
-    values, g, h = _along(objective, points.reshape(-1, *shape), rows)
+    values, g, h = _along(known, points.reshape(-1, *shape), rows)
     curves = [values, *(np.reshape(x, points.shape)[:, output] for x in (g, diagonal(h)))]
 
     axes = _new_axes(3, (10.0, 3.2)) if axes is None else axes
@@ -81,20 +83,20 @@ def loss(
     return axes
 
 
-@jax.jit
+@program
 def _along(objective: Objective, margins: Array, row: Rows) -> tuple[Array, Array, Array]:
     """One row's loss and derivatives at each of `margins`, finite or not."""
     rows = jax.tree.map(lambda x: x.repeat(len(margins), axis=0), row)
     return objective.evaluate(margins, rows)
 
 
-def _centre(objective: Objective, rows: Rows) -> np.ndarray:
+def _centre(objective: Objective, known: Objective, rows: Rows) -> np.ndarray:
     """The row's best margin; or the start, where the loss only levels off or falls for ever."""
     best = np.asarray(objective.intercept(rows.y))
     start = np.asarray(objective.start_value(best.shape))
     beyond = np.diag(np.copysign(4 + abs(best) / 100, best - start).ravel())
     probes = best.ravel() + np.vstack([0 * best.ravel(), beyond])
-    losses = _along(objective, probes.reshape(-1, *best.shape), rows)[0]
+    losses = _along(known, probes.reshape(-1, *best.shape), rows)[0]
     rises = losses[1:] > losses[0] + 1e-6
     return np.where(rises, best.ravel(), start.ravel())
 

@@ -15,11 +15,9 @@ from jaxobj.boosting.model import Model
 from jaxobj.boosting.validation import HeldOut
 from jaxobj.data.binning import bin_values
 from jaxobj.data.features import learn_features
-from jaxobj.data.rows import Rows
 from jaxobj.data.schema import Schema
 from jaxobj.data.tables import as_table
 from jaxobj.losses import LossLike, as_objective, logistic, softmax
-from jaxobj.objectives.coupled.base import Coupled
 from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective
 
@@ -33,9 +31,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E40
 
 __all__ = ["BoostedClassifier", "BoostedRegressor"]
 
-# Small data is padded, so that folds and subsets of the features share a compiled program.
-_PADDED_ROWS = (256, 1024, 4096)
-_PADDED_COLUMNS = 8
+# A tiny table gets spare columns, so that subsets of its features share a compiled program.
+_FEW_ROWS, _PADDED_COLUMNS = 256, 8
 _OWN_PARAMS = ("objective", "max_bins", "categorical", "random_state")
 
 
@@ -108,12 +105,10 @@ class _Boosted(BaseEstimator):
         if weight is not None and not weight.any():
             raise ValueError("`sample_weight` is zero in every row. At least one row must count.")
         padded = schema
-        if len(rows) <= _PADDED_ROWS[-1] and not isinstance(objective, Coupled):
-            values, y, weight, offset = _with_spare_rows(values, rows)
         draws_columns = self.colsample != 1 or self.colsample_node != 1
         counts_columns = draws_columns or self.interactions is not None
         counts_columns |= self.monotone is not None or validation is not None
-        if len(rows) <= _PADDED_ROWS[0] and not counts_columns:
+        if len(rows) <= _FEW_ROWS and not counts_columns:
             values, padded = _with_spare_columns(values, schema)
         options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
         if self.subsample != 1 or draws_columns:
@@ -129,14 +124,6 @@ class _Boosted(BaseEstimator):
         check_is_fitted(self)
         prediction = self.model_.predict(self._features(X, reset=False), offset=offset)
         return jax.tree.map(lambda x: np.asarray(x, np.float64), prediction)
-
-
-def _with_spare_rows(values: EitherArray, rows: Rows) -> tuple[PyTree, ...]:
-    """The values, labels, weights and offsets, with copies of weight 0 after the real rows."""
-    index = np.arange(next(size for size in _PADDED_ROWS if size >= len(rows)))
-    weight = np.ones(len(rows)) if rows.weight is None else rows.weight
-    padded = jax.tree.map(lambda x: x[index % len(rows)], (values, rows.y, weight, rows.offset))
-    return *padded[:2], np.where(index < len(rows), padded[2], 0), padded[3]
 
 
 def _with_spare_columns(values: EitherArray, schema: Schema) -> tuple[np.ndarray, Schema]:

@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.process import refuse_forked_child
+from jaxobj._core.programs import program
 from jaxobj._core.status import Status, first_fault, settle
 from jaxobj._core.types import Labels, Numbers
 from jaxobj.kernels.base import Kernel
@@ -39,13 +40,13 @@ def _sums(g: Array, h: Array) -> Sums:
     return channels.unpack(on_kernel(_column_sums, jnp.concatenate(as_columns(g, h), axis=1)))
 
 
-@jax.jit
+@program
 def _leaf_weight(g: Array, h: Array, rules: Regularizers) -> tuple[Array, Status]:
     status = first_fault(rules.status(h.ndim == 3), stats_status(g, h))
     return leaf_weight(_sums(g, h), rules).reshape(g.shape[1:]), status
 
 
-@jax.jit
+@program
 def _split_gain(left: Stats, right: Stats, rules: Regularizers) -> tuple[Array, Status]:
     status = first_fault(rules.status(left[1].ndim == 3), stats_status(*left), stats_status(*right))
     sides = _sums(*left), _sums(*right)

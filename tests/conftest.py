@@ -42,10 +42,3 @@ def compilations():
     """A list that grows with each program that JAX compiles."""
     _compiled.clear()
     return _compiled
-
-
-@pytest.fixture(autouse=True, scope="module")
-def forget_compiled_programs():
-    """Each program maps memory, and the whole suite's would pass Linux's limit on mappings."""
-    yield
-    jax.clear_caches()

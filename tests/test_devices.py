@@ -82,8 +82,8 @@ def test_nested_batches_in_overlapping_groups_equal_their_members(monkeypatch):
 
     member = footprint(binned, 1, Channels(1, False))
     monkeypatch.setattr(dispatch, "_BATCH_BYTES", 6 * member)
-    most, usual = [], dispatch.in_groups
-    monkeypatch.setattr(dispatch, "in_groups", lambda *own: most.append(own[2]) or usual(*own))
+    most, usual = [], plain.in_groups
+    monkeypatch.setattr(plain, "in_groups", lambda *own: most.append(own[2]) or usual(*own))
     with jaxobj.use_kernel("gpu"):
         batch = jax.jit(jax.vmap(jax.vmap(gain, (None, 0)), (0, None)))
         found = batch(g, lambdas)

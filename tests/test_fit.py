@@ -237,7 +237,7 @@ def test_divergence_names_the_round():
         (dict(max_depth=25), "`max_depth` must be from 1 to 24"),
         (dict(rounds=1.5), "`rounds` fixes a shape"),
         (dict(step="exact"), "`step`"),
-        (dict(subsample=0.5), "need `key=`"),
+        (dict(subsample=0.5), "needs `key=`"),
         (dict(patience=3), "need `validation"),
         (dict(monotone=[1]), "each of the 5 features"),
         (dict(monotone={0: 1}, categorical=[0]), "no order"),

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import run_script
 
 import jaxobj
-from jaxobj.kernels.cpu import native
+from jaxobj.kernels.cpu import machine_code, native
 
 LONG_FIT = """
 import os, signal, threading, time, jax, numpy as np, jaxobj
@@ -155,3 +155,14 @@ def test_threads_bundles_and_dirty_memory_leave_no_trace():
 def test_the_library_changes_no_global_setting():
     jaxobj.best_split([[0], [1]], [1, -1], [1, 1])
     assert jnp.zeros(1).dtype == np.float32
+
+
+def test_a_damaged_cache_file_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine_code.platformdirs, "user_cache_path", lambda name: tmp_path)
+    code = machine_code._object_file("calls.handle", None)
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    for damaged in (b"", whole[:1000]):
+        file.write_bytes(damaged)
+        assert machine_code._object_file("calls.handle", None) == code
+        assert file.read_bytes() == whole

@@ -99,7 +99,9 @@ def finish(run: Run, records: Records) -> Model:
         and len(history.train)
     ):
         scores = on_device(history.validation), progress.best_score
-        own = direction_status(validation, intercept, progress.validation_trees, *scores)
+        own = direction_status(
+            validation.identified(problem.shape), intercept, progress.validation_trees, *scores
+        )
         status = first_fault(status, own)
     raise_if_known(status)
     xp: ModuleType = jnp if is_traced(run, records) else np

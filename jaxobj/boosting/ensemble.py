@@ -18,6 +18,7 @@ from jaxobj._core.types import Numbers, PyTree, Selection
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh
+from jaxobj.objectives.identity import identified
 from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS
 from jaxobj.trees.predict import Walk, predict_rows
@@ -155,14 +156,20 @@ class Ensemble:
             reader = functools.partial(
                 read_offset, offset, reference="X", shape=self.intercept.shape
             )
-        objective = self.objective if function is _prediction else None
-        owner = (objective, self.intercept, self.trees.anonymous(), self.status, rounds)
+        objective = None
+        if function is _prediction:
+            objective = identified(self.objective, _use_link, self.intercept)
+        owner = (objective, self.intercept, self.trees.to_walk(), self.status, rounds)
         return predict_rows(function, owner, X, reader, self.trees)
 
 
 def _margin(owner: _Parts, walk: Walk, offset: Array | None) -> Array:
     _, intercept, trees, status, rounds = owner
     return Rows(None, offset=offset).margin(status.poison(intercept), walk(trees, rounds))
+
+
+def _use_link(objective: Objective, margin: Array) -> PyTree:
+    return objective.prediction(margin[None])
 
 
 def _prediction(owner: Any, walk: Walk, offset: Array | None) -> PyTree:

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import constant
 from jaxobj._core.control import only_if
+from jaxobj._core.programs import program
 from jaxobj.boosting.bar import Bar
 from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rounds import Problem, Progress, one_round
@@ -21,7 +22,7 @@ _STRETCH_SECONDS = 0.5  # Ctrl-C and the progress bar wait for a stretch to end
 _STRETCH_ROUNDS = 256
 _STRETCH_NODES = 2**15
 
-_round = jax.jit(one_round, inline=True)  # so that finding its shapes does not trace it twice
+_round = program(one_round, inline=True)  # so that finding its shapes does not trace it twice
 
 Records = tuple[Tree, History]  # of one round, or stacked
 
@@ -54,7 +55,7 @@ def advance(problem: Problem, progress: Progress) -> tuple[Progress, Records]:
     return take(progress)
 
 
-@functools.partial(jax.jit, static_argnames="rounds")
+@program(static_argnames="rounds")
 def scan_rounds(problem: Problem, progress: Progress, rounds: int) -> tuple[Progress, Records]:
     return lax.scan(lambda progress, _: advance(problem, progress), progress, length=rounds)
 
@@ -71,7 +72,7 @@ _COMPILER_OPTIONS = {
 }
 
 
-@functools.partial(jax.jit, compiler_options=_COMPILER_OPTIONS)
+@program(compiler_options=_COMPILER_OPTIONS)
 def _stretch(problem: Problem, progress: Progress, rounds: Array) -> tuple[Progress, Records]:
     def add_round(carry: tuple[Array, Progress, Records]) -> tuple[Array, Progress, Records]:
         index, progress, records = carry

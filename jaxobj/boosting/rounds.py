@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, fine, first_fault, flag
-from jaxobj.boosting.ensemble import Ensemble, History
+from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
@@ -52,6 +53,25 @@ class Problem:
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
 
+    def identified(self) -> "Problem":
+        """For one call of a program."""
+        return dataclasses.replace(
+            self,
+            objective=self.objective.identified(self.rows, self.shape),
+            validation=self.validation and self.validation.identified(self.shape),
+        )
+
+    def for_any_depth(self) -> "Problem":
+        """A tree's size plays no part in `begin`, which need not be compiled again for another."""
+        return dataclasses.replace(self, limits=dataclasses.replace(self.limits, sizes=None))  # type: ignore[arg-type]
+
+    def settled(self, found: "Settled") -> "Problem":
+        rows, plan, ranked, held_out = found
+        validation = self.validation
+        if validation is not None and held_out is not None:
+            validation = dataclasses.replace(validation, rows=held_out)
+        return dataclasses.replace(self, rows=rows, plan=plan, ranked=ranked, validation=validation)
+
     def option_status(self) -> Status:
         is_full = self.objective.hessian == "full" and self.shape != ()
         shares = ((Fault.SUBSAMPLE, self.subsample), (Fault.COLSAMPLE, self.colsample))
@@ -83,17 +103,26 @@ class Progress:
         )
 
 
+class Earlier(NamedTuple):
+    """The model that a warm start continues."""
+
+    intercept: Array
+    trees: Tree
+    rounds: Array  # any trees after these are padding
+    values: Array  # what the trees see of the training rows
+    status: Status
+
+
 def _earlier_trees(
-    init: Ensemble | None, intercept: Array, values: Array | None, rows: Rows,
+    init: Earlier | None, intercept: Array, rows: Rows, values: Array | None = None,
     ranked: Ranked | None = None,
 ) -> Array:  # fmt: skip
     if init is None:
         return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
-    assert values is not None
-    trees = init.trees
+    trees, values = init.trees, init.values if values is None else values
     if ranked is not None:
         trees, values = ranked.as_in_training(trees, values)
-    return walk(values, len(rows), rows.shards, trees, len(trees.left), is_sound=False)
+    return walk(values, len(rows), rows.shards, trees, init.rounds, is_sound=False)
 
 
 def _scale_status(rows: Rows) -> Status:
@@ -139,39 +168,37 @@ class Settled(NamedTuple):
     rows: Rows
     plan: Plan | None
     ranked: Ranked | None
-    validation: Validation | None
+    validation_rows: Rows | None = None
 
 
-@jax.jit
-def begin(
-    problem: Problem, init: Ensemble | None, values: Array | None
-) -> tuple[Settled, Progress]:
-    """A warm start continues from `init`, and needs the training rows' `values`."""
+@program
+def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
     rows, row_status = _screened(problem, problem.rows)
     objective, validation = problem.objective, problem.validation
     intercept = objective.find_intercept(rows, problem.shape) if init is None else init.intercept
     at_intercept = _survey(objective, rows.at_constant(intercept), rows)
     plan = _plan(problem, at_intercept)
     ranked = _ranked(problem, at_intercept, plan)
-    earlier = functools.partial(_earlier_trees, init, intercept, values, rows)
-    position = Position.at(objective, rows, intercept, earlier(ranked))
+    earlier = functools.partial(_earlier_trees, init, intercept, rows)
+    position = Position.at(objective, rows, intercept, earlier(ranked=ranked))
     here = at_intercept if init is None else _survey(objective, position.margin(rows), rows)
     statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, here)]
     held_out, best_score = None, jnp.asarray(jnp.inf, position.trees.dtype)
     if validation is not None:
-        validation, status = validation.screened(problem.shape)
-        held_out = _earlier_trees(init, intercept, validation.values, validation.rows)
+        screened, status = validation.screened(problem.shape)
+        validation = dataclasses.replace(validation, rows=screened)
+        held_out = _earlier_trees(init, intercept, validation.rows, validation.values)
         statuses.append(status)
         if init is not None:
             best_score = validation.score(validation.rows.margin(intercept, held_out))
-    done = jnp.int32(0 if init is None else len(init.trees.left))
+    done = jnp.int32(0 if init is None else init.rounds)
     status = first_fault(*statuses, *([] if init is None else [init.status]))
     predicted = None if ranked is None else earlier()
     progress = Progress(position, predicted, held_out, done, done, best_score, ~status.ok, status)
-    return Settled(rows, plan, ranked, validation), progress
+    return Settled(rows, plan, ranked, validation.rows if validation else None), progress
 
 
-@functools.partial(jax.jit, static_argnames="is_reweighted")
+@program(static_argnames="is_reweighted")
 def revise(
     problem: Problem, progress: Progress, given: Rows, is_reweighted: bool
 ) -> tuple[Settled, Progress]:
@@ -181,7 +208,7 @@ def revise(
     at_intercept = _survey(problem.objective, rows.at_constant(intercept), rows)
     plan = _plan(problem, at_intercept)
     ranked = _ranked(problem, at_intercept, plan) if is_reweighted else problem.ranked
-    return Settled(rows, plan, ranked, problem.validation), dataclasses.replace(
+    return Settled(rows, plan, ranked), dataclasses.replace(
         progress,
         position=Position.at(problem.objective, rows, intercept, trees),
         is_stopped=progress.is_stopped | ~status.ok,

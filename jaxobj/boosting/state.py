@@ -1,15 +1,16 @@
 """Boosting one round at a time: `State` and `step`."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.arrays import row_weights
-from jaxobj._core.pytree import is_traced, pytree
+from jaxobj._core.programs import program
+from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag, raise_if_known
 from jaxobj._core.types import Numbers
 from jaxobj.boosting.assembly import Run, finish
@@ -30,6 +31,7 @@ class State:
     _run: Run
     _given: Rows  # before any row of weight 0 was replaced, since it may count later
     _records: Records
+    _loss: Hashable = static()  # the identity of the one that the last eager step saw
 
     @classmethod
     def _of(cls, run: Run, given: Rows) -> "State":
@@ -37,8 +39,8 @@ class State:
         problem = run.problem
         rates = problem.rates.tabulated(run.first, run.rounds, math.prod(problem.shape))
         run = dataclasses.replace(run, problem=dataclasses.replace(problem, rates=rates))
-        records = no_records(run.problem, run.progress, max(1, run.rounds))
-        return cls(run, given, records)
+        records = no_records(run.problem.identified(), run.progress, max(1, run.rounds))
+        return cls(run, given, records, _identity(problem, given))
 
     @property
     def margin(self) -> Array:
@@ -74,7 +76,11 @@ class State:
         return f"State({self._run.problem.objective.name}: {taken}{self._run.rounds} rounds)"
 
 
-@functools.partial(jax.jit, static_argnames=("first", "room"))
+def _identity(problem: Problem, given: Rows) -> Hashable:
+    return jax.tree.structure(problem.objective.identified(given, problem.shape))
+
+
+@program(static_argnames=("first", "room"))
 def _step(
     problem: Problem, progress: Progress, records: Records, first: int, room: int
 ) -> tuple[Progress, Records]:
@@ -127,14 +133,15 @@ def step(
         weight=row_weights(sample_weight, len(given), "y"),
     )
     changes = {name: value for name, value in changes.items() if value is not None}
-    if changes or objective is not None:
-        given = dataclasses.replace(given, **with_rows_on(given.shards, changes))
-        revised, progress = revise(problem, progress, given, "weight" in changes)
-        problem = dataclasses.replace(problem, **revised._asdict())
-    progress, records = _step(problem, progress, state._records, run.first, run.rounds)
+    given = dataclasses.replace(given, **with_rows_on(given.shards, changes))
+    loss = _identity(problem, given)
+    if changes or objective is not None or loss != state._loss:
+        revised, progress = revise(problem.identified(), progress, given, "weight" in changes)
+        problem = problem.settled(revised)
+    progress, records = _step(problem.identified(), progress, state._records, run.first, run.rounds)
     raise_if_known(progress.status)
     run = dataclasses.replace(run, problem=problem, progress=progress)
-    return State(run, given, records)
+    return State(run, given, records, state._loss if is_traced(progress) else loss)
 
 
 def _read_objective(given: LossLike, problem: Problem) -> Objective:

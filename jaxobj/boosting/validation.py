@@ -4,12 +4,13 @@ import dataclasses
 from collections import OrderedDict
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import only_if
+from jaxobj._core.padding import padded, room_for
+from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree
 from jaxobj._core.status import Fault, Status, flag
 from jaxobj._core.types import Labels, Numbers
@@ -18,6 +19,7 @@ from jaxobj.data.features import match_features
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.losses import LossLike, as_metric
+from jaxobj.objectives.coupled.base import Coupled
 from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective
 
@@ -32,17 +34,25 @@ class Validation:
     rows: Rows
     metric: Metric
 
-    def screened(self, shape: tuple[int, ...]) -> tuple["Validation", Status]:
+    def identified(self, shape: tuple[int, ...]) -> "Validation":
+        return dataclasses.replace(self, metric=self.metric.identified(self.rows, shape))
+
+    def padded(self) -> "Validation":
+        """Unless the metric sees all rows at once."""
+        sees_all = self.metric.function or isinstance(self.metric.objective, Coupled)
+        if sees_all or self.rows.shards or not (size := room_for(*self.values.shape)):
+            return self
+        return Validation(padded(self.values, size), self.rows.padded(size), self.metric)
+
+    def screened(self, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         rows, status = self.metric.objective.screen(self.rows, shape)
-        return dataclasses.replace(self, rows=rows), flag(
-            Fault.VALIDATION, ~status.ok, status.where
-        )
+        return rows, flag(Fault.VALIDATION, ~status.ok, status.where)
 
     def score(self, margin: Array) -> Array:
         return self.metric.score(margin, self.rows)
 
 
-@jax.jit
+@program
 def direction_status(
     validation: Validation, intercept: Array, trees: Array, scores: Array, best: Array
 ) -> Status:

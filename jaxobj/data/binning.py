@@ -15,6 +15,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import count_rows, float_type, row_weights, whole_number
+from jaxobj._core.padding import is_on_host, padded, placed_as, room_for
+from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
@@ -95,6 +97,13 @@ class BinnedData:
         """Without names and categories, so that other tables can share a compiled program."""
         return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
 
+    def padded(self, size: int) -> "BinnedData":
+        """Known rows, followed by copies of the last."""
+        by_row, by_feature, bundles = self.stored
+        bundles = bundles and bundles._replace(codes=padded(bundles.codes, size))
+        stored = Codes(padded(by_row, size), padded(by_feature, size, axis=1), bundles)
+        return dataclasses.replace(self, stored=stored)
+
     def row_axes(self) -> "BinnedData":
         """Each array's row axis, for `on_kernel`."""
         whole: PyTree = dict(thresholds=None, categories=None, status=None)
@@ -168,7 +177,7 @@ def _code_type(blocks: tuple[Block, ...]) -> np.dtype:
     return np.dtype(np.uint8 if _most_bins(blocks) <= 256 else np.uint16)
 
 
-@functools.partial(jax.jit, static_argnames=("blocks", "shards"))
+@program(static_argnames=("blocks", "shards"), most=SMALL)
 def _encode(
     values: Array, bins: _Bins, blocks: tuple[Block, ...], shards: RowShards | None = None
 ) -> Codes:
@@ -191,7 +200,7 @@ def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@program(donate_argnums=0)
 def _with_part(codes: Codes, part: Codes, start: int) -> Codes:
     put = lax.dynamic_update_slice_in_dim
     return jax.tree.map(lambda old, new, axis: put(old, new, start, axis), codes, part, _ROW_AXES)
@@ -199,8 +208,15 @@ def _with_part(codes: Codes, part: Codes, start: int) -> Codes:
 
 def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: Schema) -> Codes:
     rows, chunk = len(values), max(1, _CELLS_AT_A_TIME // values.shape[1])
-    if isinstance(values, jax.Array) or rows <= chunk or is_traced(jax.device_put(bins)):
-        return _encode(schema.to_working(values), bins, blocks, row_shards(values))
+    shards, is_known = row_shards(values), not is_traced(values, jax.device_put(bins))
+    is_near = is_known and not shards and jax.default_backend() == "cpu" and is_on_host(values)
+    if is_near and rows <= chunk and (size := room_for(*values.shape)):
+        spare = placed_as(values, padded(schema.to_working(np.asarray(values)), size))
+        by_row, by_feature, _ = jax.device_get(_encode(spare, bins, blocks))
+        return Codes(*placed_as(values, (by_row[:rows], by_feature[:, :rows])))
+    if not is_known or rows <= chunk or (isinstance(values, jax.Array) and not is_near):
+        return _encode(schema.to_working(values), bins, blocks, shards)
+    like, values = values, np.asarray(values)
     # The last part overlaps the one before, to keep its shape.
     starts = [min(start, rows - chunk) for start in range(0, rows, chunk)]
     parts = (_encode(schema.to_working(values[s : s + chunk]), bins, blocks) for s in starts)
@@ -215,12 +231,14 @@ def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: 
         by_row[start : start + chunk], by_feature[:, start : start + chunk] = jax.device_get(
             part[:2]
         )
-    return Codes(*jax.device_put((by_row, by_feature), may_alias=True))
+    return Codes(*placed_as(like, (by_row, by_feature)))
 
 
-@jax.jit
-def _any_missing(codes: Array) -> Array:
-    return jnp.min(codes) == 0
+_least = program(jnp.min)
+
+
+def _any_missing(codes: Array) -> bool:
+    return not (np.asarray(codes).min() if is_on_host(codes) else jax.device_get(_least(codes)))
 
 
 def _bins_in_use(thresholds: EitherArray, categories: np.ndarray | None) -> np.ndarray:
@@ -236,7 +254,7 @@ def _binned(
 ) -> BinnedData:
     shards = row_shards(values)
     codes = _codes(with_rows_on(shards, values), bins, blocks, schema)
-    has_missing = is_traced(codes) or bool(jax.device_get(_any_missing(codes.by_row)))
+    has_missing = is_traced(codes) or _any_missing(codes.by_row)
     if not (shards or is_traced(codes)) and jax.default_backend() == "cpu":
         codes = bundled(codes, Layout(blocks), _bins_in_use(*jax.device_get(bins)))
     return BinnedData(codes, *bins, status, blocks, has_missing, shards, schema)
@@ -270,10 +288,11 @@ def _category_counts(
     return counts, is_bad.any(axis=1)
 
 
-_device_category_counts = jax.jit(_category_counts, static_argnums=(0, 1, 2))
+_weight_status = program(weight_status)
+_device_category_counts = program(_category_counts, static_argnums=(0, 1, 2))
 
 
-@jax.jit
+@program
 def _with_bad_codes(status: Status, is_bad: Array) -> Status:
     return first_fault(status, flag_rows(Fault.CATEGORY, is_bad))
 
@@ -287,7 +306,15 @@ def _if_possible_now(function: Callable[..., T], *arguments: PyTree) -> T:
         return function(*arguments)
 
 
-@functools.partial(jax.jit, static_argnames=("max_bins", "shards"))
+def _check_weights(weight: Array | None) -> Status:
+    if weight is not None and not is_traced(weight) and is_on_host(weight):
+        known = jax.device_get(weight)
+        if known.min() >= 0 and 0 < known.max() < np.inf:  # so sound weights compile nothing
+            weight = None
+    return _if_possible_now(_weight_status, weight)
+
+
+@program(static_argnames=("max_bins", "shards"))
 def _traced_thresholds(
     values: Array, weight: Array | None, max_bins: int, shards: RowShards | None
 ) -> Array:
@@ -332,16 +359,19 @@ def bin_values(
     max_bins = whole_number(max_bins, "max_bins", 3, MAX_BINS)
     weight = row_weights(sample_weight, len(values), "X")
     listed = np.flatnonzero(schema.categorical)
-    status, counts = _if_possible_now(jax.jit(weight_status), weight), None
+    status, counts = _check_weights(weight), None
     if len(listed):
         known = None if is_traced(weight) else weight
         limit = max_bins - 1 if is_traced(values) else MAX_CATEGORIES
-        if isinstance(values, jax.Array):
+        if is_traced(values) or not is_on_host(values):
             count = functools.partial(_device_category_counts, jnp, tuple(listed), limit)
             counts, is_bad = _if_possible_now(count, values, known)
         else:
-            counts, is_bad = _category_counts(np, listed, limit, values, jax.device_get(known))
-        status = _if_possible_now(_with_bad_codes, status, is_bad)
+            counts, is_bad = _category_counts(
+                np, listed, limit, np.asarray(values), jax.device_get(known)
+            )
+        if is_traced(is_bad) or jax.device_get(is_bad).any():
+            status = _if_possible_now(_with_bad_codes, status, is_bad)
     raise_if_known(status)
 
     thresholds = _numeric_thresholds(values, weight, schema, max_bins)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj._core.padding import placed_as
 from jaxobj.kernels.base import BUNDLE_BINS, Bundles, Codes, Layout
 
 _LEAST_ROWS = 16 * BUNDLE_BINS  # with fewer, most nodes are too small to use them
@@ -43,7 +44,7 @@ def bundled(codes: Codes, layout: Layout, bins: np.ndarray) -> Codes:
             packed[index] += by_feature[feature] * packed.dtype.type(stride[feature])
     order = np.concatenate(groups, dtype=np.int32)
     bundles = Bundles(packed.T, order, column, stride, widths)
-    return codes._replace(bundles=jax.device_put(bundles, codes.by_row.sharding))
+    return codes._replace(bundles=placed_as(codes.by_row, bundles))
 
 
 def with_more(bundles: Bundles, codes: Array, bins: int) -> Bundles:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Mapping
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxobj._core.arrays import (
     require_rows,
     row_weights,
 )
+from jaxobj._core.padding import padded, placed_as
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import EitherArray, Numbers, PyTree
 from jaxobj.kernels.base import Kernel
@@ -39,6 +40,14 @@ class Rows:
     def __len__(self) -> int:
         return len(jax.tree.leaves(self.y)[0])
 
+    def padded(self, size: int) -> Self:
+        """Known rows, followed by copies of weight 0."""
+        count = len(self)
+        weight: Any = np.ones(count) if self.weight is None else jax.device_get(self.weight)
+        weight = np.pad(weight.astype(float_type()), (0, size - count))
+        y, offset = padded((self.y, self.offset), size)
+        return dataclasses.replace(self, y=y, weight=placed_as(self.weight, weight), offset=offset)
+
     def shifted(self, margin: Array) -> Array:
         return margin if self.offset is None else margin + self.offset
 
@@ -58,8 +67,10 @@ class Rows:
         return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
 
     def mean_of_weighted(self, values: Array) -> Array:
-        """Quicker than `total`, for a figure that is only reported."""
-        return values.sum(0) / (float(len(values)) if self.weight is None else self.weight.sum())
+        """Rows of weight 0 must not show. Without any, a quick sum does for what is reported."""
+        if self.weight is None:
+            return values.sum(0) / float(len(values))
+        return self.total(values) / self.total_weight()
 
     def mean(self, values: Array) -> Array:
         return self.mean_of_weighted(self.weighted(values))

@@ -8,10 +8,12 @@ from jax import Array
 
 from jaxobj._core.arrays import floats
 from jaxobj._core.types import Labels, Numbers, PyTree
+from jaxobj.data.rows import Rows
 from jaxobj.interop.derivatives import Start, batch, start_at
 from jaxobj.interop.tickets import Tickets
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.queries import Ranking
+from jaxobj.objectives.objective import Objective
 
 _EXACT_INTEGERS = 2**24  # in a host's float32 labels
 
@@ -75,7 +77,7 @@ class Adapter:
         if self._host_can_hold(jax.device_get(rows.y)):
             self._dtype = rows.y.dtype
         if safe:
-            self._start = start_at(self._objective, self.intercept, rows)
+            self._start = start_at(self._known(rows), self.intercept, rows)
 
     def label(self, y: Labels) -> np.ndarray:
         """What to give the host as the labels of any rows, for training or for validation.
@@ -99,6 +101,9 @@ class Adapter:
     def __deepcopy__(self, memo: object) -> Self:
         # Hosts copy their parameters; a copy would not know the tickets issued after it.
         return self
+
+    def _known(self, rows: Rows) -> Objective:
+        return self._objective.identified(rows, self._shape)
 
     def _host_can_hold(self, y: PyTree) -> bool:
         if not isinstance(y, np.ndarray) or not np.isfinite(y).all():
@@ -142,7 +147,7 @@ class Adapter:
         objective, (margin, y), weight = self._objective, self._read(shown), shown.weight
         if self._start is not None:
             rows, _ = objective.read(y, weight, None, self._shape)
-            *derivatives, are_finite = batch(objective, self._start.look, margin, rows)
+            *derivatives, are_finite = batch(self._known(rows), self._start.look, margin, rows)
             if np.asarray(are_finite):  # otherwise the checked method names the cause
                 return tuple(map(np.asarray, derivatives))
         method = objective.safe_derivatives if self._safe else objective.derivatives

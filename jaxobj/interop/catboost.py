@@ -112,7 +112,7 @@ class CatBoostAdapter(Adapter):
 
     def _ticket_order(self, y: PyTree) -> np.ndarray:
         # CatBoost encodes categories by their labels' size, so tickets must rise as labels would.
-        order = derivatives.downhill(self._objective, self.intercept, Rows(y))
+        order = derivatives.downhill(self._known(Rows(y)), self.intercept, Rows(y))
         return np.argsort(np.asarray(order), kind="stable")
 
     def _chunk(
@@ -120,11 +120,12 @@ class CatBoostAdapter(Adapter):
     ) -> np.ndarray:
         """Each row's −gradient, then its −Hessian."""
         rows, dtype = len(margin), float_type()
+        y = jax.tree.map(lambda x: _padded(x, size, x.dtype), self._labels(label, rows))
         arguments = (
-            self._objective,
+            self._known(Rows(y)),
             self._start,
             _padded(margin.reshape(rows, *self._shape), size, dtype),
-            jax.tree.map(lambda x: _padded(x, size, x.dtype), self._labels(label, rows)),
+            y,
             _padded(np.ones(rows) if weight is None else weight, size, dtype),
         )
         quick = [derivatives.convex_chunk] if self._trusts_newton and size > 1 else []

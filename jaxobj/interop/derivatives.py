@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.control import only_if
+from jaxobj._core.programs import program
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.objective import Objective
@@ -25,7 +26,7 @@ class Start(NamedTuple):
     unit: Array
 
 
-@jax.jit
+@program
 def start_at(objective: Objective, intercept: Array, rows: Rows) -> Start:
     rows, _ = objective.screen(rows, intercept.shape)
     margin = rows.at_constant(intercept)
@@ -33,13 +34,13 @@ def start_at(objective: Objective, intercept: Array, rows: Rows) -> Start:
     return Start(look, for_learners(objective, look, margin, rows)[2])
 
 
-@jax.jit
+@program
 def downhill(objective: Objective, intercept: Array, rows: Rows) -> Array:
     """How hard each row pulls the first output up."""
     return -objective.slopes(rows.at_constant(intercept), rows).reshape(len(rows), -1)[:, 0]
 
 
-@jax.jit
+@program
 def batch(objective: Objective, look: Look, margin: Array, rows: Rows) -> tuple[Array, ...]:
     """The safe derivatives, and whether they are finite."""
     rows, status = objective.screen(rows, margin.shape[1:])
@@ -49,7 +50,7 @@ def batch(objective: Objective, look: Look, margin: Array, rows: Rows) -> tuple[
     return g, h, status.ok & jnp.isfinite(g.sum() + h.sum())
 
 
-@jax.jit
+@program
 def chunk(
     objective: Objective, start: Start | None, margin: Array, y: PyTree, weight: Array
 ) -> Array:
@@ -64,7 +65,7 @@ def chunk(
     return -jnp.concatenate([g.reshape(len(g), -1), h.reshape(len(g), -1)], axis=1)
 
 
-@jax.jit
+@program
 def convex_chunk(
     objective: Objective, start: Start, margin: Array, y: PyTree, weight: Array
 ) -> Array:

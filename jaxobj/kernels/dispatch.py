@@ -19,6 +19,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxobj._core.process import allows_nan, uninterrupted
+from jaxobj._core.programs import SMALL, program
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Kernel, MeshAxis
 from jaxobj.kernels.cpu.plain import CpuKernel
@@ -83,7 +84,7 @@ class _Call(NamedTuple):
     batches: tuple[tuple[bool, ...], ...] = ()  # which leaves each enclosing `vmap` maps
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@program(static_argnums=(0, 1), inline=True, most=SMALL)
 def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
     if not call.batches:
         return call.function(kernel, *call.arguments.unflatten(leaves), **dict(call.options))

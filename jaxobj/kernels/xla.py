@@ -110,8 +110,10 @@ class XlaKernel(Kernel):
             def step(_: Array, node: Array) -> Array:
                 return tree.left[node] + ~goes_left(tree, node, values[row, tree.feature[node]])
 
-            leaf = lax.fori_loop(0, depth, step, jnp.zeros_like(row))
-            return total + jnp.where(index < trees, tree.value[leaf], 0), None
+            def added() -> Array:
+                return total + tree.value[lax.fori_loop(0, depth, step, jnp.zeros_like(row))]
+
+            return lax.cond(index < trees, added, lambda: total), None
 
         total = jnp.zeros((len(values), forest.value.shape[2]), forest.value.dtype)
         return lax.scan(add_tree, total, (jnp.arange(len(forest.left)), forest))[0]

@@ -1,12 +1,12 @@
 """The compiled programs behind an objective's methods. Each also reports what was wrong."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 from jax import Array
 
+from jaxobj._core.programs import LARGE, program
 from jaxobj._core.status import (
     Fault,
     Status,
@@ -25,7 +25,7 @@ def derivative_status(*results: Array) -> Status:
     return flag_non_finite(Fault.DERIVATIVES, *results)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(static_argnums=0, most=2 * LARGE)
 def run(stage: Stage[T], objective: RowLoss, margin: Array, rows: Rows) -> tuple[T, Status]:
     rows, row_status = objective.screen(rows, margin.shape[1:])
     margin_status = flag_non_finite(Fault.MARGIN, rows.weighted(margin))
@@ -53,12 +53,12 @@ def loss(objective: RowLoss, margin: Array, rows: Rows) -> tuple[Array, Status]:
     return rows.mean_of_weighted(losses), derivative_status(losses)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@program(static_argnums=2)
 def screened(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
     return objective.screen(rows, shape)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@program(static_argnums=2)
 def intercept(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> tuple[Array, Status]:
     rows, status = objective.screen(rows, shape)
     value = objective.find_intercept(rows, shape)

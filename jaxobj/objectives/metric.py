@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import Labels, Numbers, Parameter
 from jaxobj.data.rows import Rows
+from jaxobj.objectives.identity import identified
 from jaxobj.objectives.objective import Objective
 
 
@@ -45,6 +46,11 @@ class Metric:
         """The score of these margins, for a built-in metric."""
         return self.objective.loss(margin, y, sample_weight=sample_weight, offset=offset)
 
+    def identified(self, rows: Rows, shape: tuple[int, ...]) -> Self:
+        """For one call of a program. With a `function`, the objective's slopes judge its sign."""
+        objective = self.objective.identified(rows, shape, is_derived=self.function is not None)
+        return identified(dataclasses.replace(self, objective=objective), _use, rows, shape=shape)
+
     def score(self, margin: Array, rows: Rows) -> Array:
         function = self.function
         if function is None:
@@ -65,3 +71,7 @@ class Metric:
                 "that case weighted validation rows need it to take `sample_weight` too."
             )
         return score
+
+
+def _use(metric: Metric, rows: Rows, shape: tuple[int, ...]) -> Array:
+    return metric.score(jnp.zeros((len(rows), *shape)), rows)

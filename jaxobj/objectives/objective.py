@@ -111,7 +111,7 @@ class Objective(RowLoss):
     ) -> Array:
         """The constant margin that minimises `loss`, or a finite stand-in if none does."""
         rows, shape = self.read(y, sample_weight, offset)
-        return settle(*checked.intercept(self, rows, shape))
+        return settle(*checked.intercept(self.identified(rows, shape), rows, shape))
 
     @any_mesh
     def check(
@@ -125,16 +125,17 @@ class Objective(RowLoss):
         """A readable report on the loss for these labels, at the intercept or at `margin`."""
         at = None if margin is None else jnp.asarray(floats(margin, "margin"))
         rows, shape = self.read(y, sample_weight, offset, None if at is None else at.shape[1:])
-        rows, status = checked.screened(self, rows, shape)
+        known = self.identified(rows, shape)
+        rows, status = checked.screened(known, rows, shape)
         status.check()
         if at is None:
-            intercept = checked.intercept(self, rows, shape)[0]
+            intercept = checked.intercept(known, rows, shape)[0]
             place = f"the intercept {np.array2string(np.asarray(intercept), precision=4)}"
             at = rows.at_constant(intercept)
         else:
             require_rows(at, "margin", len(rows), "y")
             place, at = "the given margins", rows.shifted(at)
-        return report_on(self, at, rows, f"{self!r} on {len(rows)} rows, at {place}:")
+        return report_on(known, at, rows, f"{self!r} on {len(rows)} rows, at {place}:")
 
     def prediction(self, margin: Array) -> PyTree:
         """The link, applied to each row of `margin`."""
@@ -187,7 +188,8 @@ class Objective(RowLoss):
                 f"`margin` has shape {margin.shape} and `y` has {jax.tree.map(jnp.shape, rows.y)}. "
                 "Use [n] for one output and [n, K] for several; flatten a column with `.ravel()`."
             )
-        return settle(*checked.run(stage, self, margin, rows))
+        known = self.identified(rows, margin.shape[1:], is_derived=stage is not checked.loss)
+        return settle(*checked.run(stage, known, margin, rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = [getattr(self, field.name) for field in dataclasses.fields(self)]

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import along_rows
+from jaxobj._core.programs import program
 from jaxobj._core.status import Fault
 from jaxobj.data.rows import Rows
 from jaxobj.steps.apart import Apart
@@ -66,7 +66,6 @@ def _non_finite(losses: Array, g: Array, h: Array) -> list[str]:
     return []
 
 
-@jax.jit
 def _differences(sample: Apart) -> tuple[Array, Array, Array]:
     """Each slope, the differences either side, and whether it fails to lie between them."""
     g, here, eps = sample.slopes(), sample.losses(), np.finfo(sample.margin.dtype).eps
@@ -78,8 +77,8 @@ def _differences(sample: Apart) -> tuple[Array, Array, Array]:
     return g, sides.mean(0), (g < sides.min(0) - slack) | (g > sides.max(0) + slack)
 
 
-def _wrong_slope(sample: Apart, index: Array) -> list[str]:
-    g, difference, is_wrong = (np.reshape(x, (len(index), -1)) for x in _differences(sample))
+def _wrong_slope(differences: tuple[Array, ...], index: Array) -> list[str]:
+    g, difference, is_wrong = (np.reshape(x, (len(index), -1)) for x in differences)
     for output in np.flatnonzero(is_wrong.mean(0) > _WRONG_SHARE):
         row = is_wrong[:, output].argmax()
         return [
@@ -91,21 +90,22 @@ def _wrong_slope(sample: Apart, index: Array) -> list[str]:
     return []
 
 
-@jax.jit
+@program
 def _examine(
     objective: Loss, margin: Array, rows: Rows
-) -> tuple[tuple[Array, Array, Array], Array, Apart, Array, Look]:
+) -> tuple[tuple[Array, Array, Array], Array, tuple[Array, ...], Array, Look]:
     survey = Survey.at(objective, margin, rows, rows.sample_index())
-    return survey.raw, survey.places, survey.sample, survey.has_no_slope(), survey.look()
+    differences = _differences(survey.sample)
+    return survey.raw, survey.places, differences, survey.has_no_slope(), survey.look()
 
 
 def report_on(objective: Loss, margin: Array, rows: Rows, heading: str) -> Report:
-    (losses, g, h), index, sample, is_flat, look = _examine(objective, margin, rows)
+    (losses, g, h), index, differences, is_flat, look = _examine(objective, margin, rows)
     problems = _non_finite(losses, g, h) or [Fault.NO_GRADIENT.value] * bool(is_flat)
     h = diagonal(h).reshape(len(rows), -1)
     return Report(
         heading,
-        tuple(problems or _wrong_slope(sample, index)),
+        tuple(problems or _wrong_slope(differences, index)),
         float(rows.mean((h == 0).any(1) * 1.0)),
         float(rows.mean((h < 0).any(1) * 1.0)),
         "newton" if look.trusts_newton else "search",

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from jaxobj._core.status import (
 from jaxobj._core.types import Parameter, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives import parameters
+from jaxobj.objectives.identity import identified
 from jaxobj.steps.apart import Apart
 from jaxobj.steps.start import best_constant
 
@@ -62,6 +64,11 @@ class RowLoss:
                 "For several outputs, set `outputs=` and sum over them; for one, flatten `y`."
             )
         return jnp.asarray(loss, jnp.result_type(margin, float))
+
+    def identified(self, rows: Rows, shape: tuple[int, ...], *, is_derived: bool = True) -> Self:
+        """For one call of a program on such rows, which may need only the loss itself."""
+        probe = _use_derivatives if is_derived else _use_losses
+        return identified(self, probe, rows, shape=shape)
 
     def start_value(self, shape: tuple[int, ...]) -> Array:
         if np.shape(self.start) not in ((), shape):
@@ -124,3 +131,13 @@ class RowLoss:
         losses, g = jax.vmap(jax.value_and_grad(self))(margin, rows.y)
         h = jax.vmap(jax.hessian(self) if is_whole else diagonal_entries)(margin, rows.y)
         return rows.weighted(losses), rows.weighted(g), rows.weighted(h)
+
+
+def _use_losses(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> PyTree:
+    rows, status = objective.screen(rows, shape)
+    return status, objective.row_losses(jnp.zeros((len(rows), *shape)), rows)
+
+
+def _use_derivatives(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> PyTree:
+    rows, status = objective.screen(rows, shape)
+    return status, objective.evaluate(jnp.zeros((len(rows), *shape)), rows)

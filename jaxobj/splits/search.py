@@ -1,7 +1,6 @@
 """`split_gains` and `best_split`: every candidate of every feature, in one call."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import along_rows, numbers, require_rows, whole_number
 from jaxobj._core.memory import require_memory
+from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree
 from jaxobj._core.status import Fault, Status, first_fault, flag, flag_rows, raise_if_known
 from jaxobj._core.types import EitherArray, Numbers
@@ -58,7 +58,7 @@ class Split:
     status: Status
 
 
-@functools.partial(jax.jit, static_argnames=("nodes", "wants_all"))
+@program(static_argnames=("nodes", "wants_all"))
 def _search(
     data: Any,
     g: Array,

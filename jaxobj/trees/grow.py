@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import with_tangent_of
+from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
 from jaxobj._core.types import Columns, Interactions, Monotone, Numbers
 from jaxobj.data.binning import BinnedData, bin_features
@@ -92,7 +93,7 @@ def grow_on(
     return dataclasses.replace(tree, value=value), leaf
 
 
-@jax.jit
+@program
 def _grow_tree(
     data: BinnedData, g: Array, h: Array, rules: Regularizers, limits: Limits, key: Array | None
 ) -> Tree:

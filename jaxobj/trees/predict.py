@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import constant
+from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, Numbers
 from jaxobj.data.binning import BinnedData
@@ -74,7 +75,7 @@ def walk(
     ).reshape(shape)  # fmt: skip
 
 
-@functools.partial(jax.jit, static_argnames=("function", "shards", "is_sound"))
+@program(static_argnames=("function", "shards", "is_sound"), most=SMALL)
 def _apply(
     function: Callable[[S, Walk, Array | None], T],
     owner: S,

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import member_index
+from jaxobj._core.padding import is_on_host, padded
 from jaxobj._core.process import allows_nan
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
@@ -24,6 +25,8 @@ NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
 # Checking every node takes longer than predicting a row, so it is done once.
 _checked: "weakref.WeakSet[Tree]" = weakref.WeakSet()
+_padded: "weakref.WeakKeyDictionary[Tree, Tree]" = weakref.WeakKeyDictionary()
+_LEAST_TREES = 16
 
 
 @pytree
@@ -85,6 +88,22 @@ class Tree:
     def anonymous(self) -> "Tree":
         """Without names and categories, so that other trees can share a compiled program."""
         return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
+
+    def padded(self, least_bytes: int = 0) -> "Tree":
+        """An anonymous stack, with spare trees if it is known, so that few lengths are compiled."""
+        arrays, count = jax.tree.leaves(self), len(self.left)
+        if is_traced(arrays) or not count or not all(map(is_on_host, arrays)):
+            return self.anonymous()
+        least = max(_LEAST_TREES, count * least_bytes // sum(x.nbytes for x in arrays))
+        return padded(self.anonymous(), 2 ** (max(count, least) - 1).bit_length())
+
+    def to_walk(self) -> "Tree":
+        """The same, kept for the next prediction if the arrays cannot change."""
+        if self not in _checked:
+            return self.padded()
+        if self not in _padded:
+            _padded[self] = self.padded()
+        return _padded[self]
 
     def forest(self) -> Forest:
         """One tree or a stack of them, as kernels walk them."""

@@ -19,8 +19,9 @@ import llvmlite
 import platformdirs
 from llvmlite import binding
 
+from jaxobj.kernels.cpu.operands import ENTRY
+
 ARCHIVE = Path(__file__).with_name("loops.zip")
-ENTRY = "jaxobj_entry"  # a C function from one word to another
 _SOURCES = "base.py", "formulae.py", "cpu/ffi_layout.py", "cpu/operands.py", "cpu/loops/*.py"
 
 
@@ -40,10 +41,13 @@ def key_of(loop: str, operands: Any) -> str:
     return _hash(loop, kinds, _source_hash(), sys.platform == "win32")
 
 
-def _bitcode(loop: str, operands: Any) -> bytes:
-    shipped = zipfile.Path(ARCHIVE, f"{loop}.{key_of(loop, operands)}.bc")
-    if shipped.exists():
-        return shipped.read_bytes()
+def _shipped(loop: str, operands: Any) -> bytes | None:
+    with contextlib.suppress(OSError):
+        return zipfile.Path(ARCHIVE, f"{loop}.{key_of(loop, operands)}.bc").read_bytes()
+    return None
+
+
+def _through_numba(loop: str, operands: Any) -> bytes:
     from jaxobj.kernels.cpu.loops.bitcode import bitcode
 
     return bitcode(loop, operands)
@@ -64,18 +68,27 @@ def _machine() -> Any:
     return target.create_target_machine(cpu, features, opt=3, reloc=reloc, jit=True)
 
 
+def _seal(code: bytes) -> bytes:
+    """It leads a cached file, since loading a damaged one would crash the process."""
+    return hashlib.sha256(code).digest()
+
+
 def _object_file(loop: str, operands: Any) -> bytes:
-    name = f"{loop}.{_hash(key_of(loop, operands), _host(), llvmlite.__version__)}.o"
+    shipped = _shipped(loop, operands)
+    source = key_of(loop, operands), shipped and _seal(shipped)
+    name = f"{loop}.{_hash(source, _host(), llvmlite.__version__)}.o"
     kept = platformdirs.user_cache_path("jaxobj") / name
     with contextlib.suppress(OSError):
-        return kept.read_bytes()
-    module, machine = binding.parse_bitcode(_bitcode(loop, operands)), _machine()
+        found = kept.read_bytes()
+        if found.startswith(_seal(code := found[len(_seal(b"")) :])):
+            return code
+    module, machine = binding.parse_bitcode(shipped or _through_numba(loop, operands)), _machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     code = machine.emit_object(module)
     with contextlib.suppress(OSError):
         kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=kept.parent) as folder:  # no reader sees half a file
-            Path(folder, name).write_bytes(code)
+            Path(folder, name).write_bytes(_seal(code) + code)
             Path(folder, name).replace(kept)
     return code
 

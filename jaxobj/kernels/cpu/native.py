@@ -163,9 +163,10 @@ class _NativePartition(Scanner):
         self, first: Index, stop: Index, width: int, question: Question | None, answer: Any
     ) -> tuple[Pool, Any]:
         table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
-        threads = _tasks((table.codes.size + 16 * bins) * lanes // 8)
-        buffers = _buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
+        scans = 4 * min(max(width, 4), 32) * bins  # deeper levels have fewer bins in use
+        threads = _tasks((table.codes.size + scans) * lanes // 8)
         bins += table.bundles.codes.shape[1] * staggered(BUNDLE_BINS)
+        buffers = _buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
         pool, _, _, answer = launch(
             "waves.sum_wave",
             threads,

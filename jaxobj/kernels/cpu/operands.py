@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from jaxobj.kernels.base import Bundles, Choice
 
+ENTRY = "jaxobj_entry"  # a compiled loop's: a C function from one word to another
 WIDTH = 8  # candidates that a scan takes at a time
 SPARE = WIDTH  # entries that it may read past a feature's last
 CACHED_BYTES = 2**18  # of histogram in one tile

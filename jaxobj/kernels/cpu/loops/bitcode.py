@@ -8,7 +8,7 @@ from llvmlite import binding
 
 from jaxobj.kernels.cpu.loops import calls
 from jaxobj.kernels.cpu.loops.compiling import OPTIONS
-from jaxobj.kernels.cpu.machine_code import ENTRY
+from jaxobj.kernels.cpu.operands import ENTRY
 
 # Numba's functions take places for a result and for an exception, which no loop raises.
 _ENTRY = """

@@ -1,0 +1,68 @@
+"""Rounding shapes up, so that similar data shares a compiled program."""
+
+import collections
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._core.programs import program
+from jaxobj._core.types import PyTree
+
+T = TypeVar("T")
+
+_LEAST_ROWS = 256
+_MOST_ROWS, _MOST_CELLS = 2**17, 2**25  # with more, padding slows a fit by more than it may save
+_recent: collections.deque[int] = collections.deque(maxlen=16)
+
+
+def room_for(rows: int, columns: int) -> int | None:
+    """How many rows to pad a table to, if any. A size in use is preferred, as folds need."""
+    if rows > _MOST_ROWS or rows * columns > _MOST_CELLS:
+        return None
+    step = max(_LEAST_ROWS, 2 ** rows.bit_length() // 16)
+    in_use = [size for size in list(_recent) if rows <= size <= 2 * rows + _LEAST_ROWS]
+    size = min(in_use, default=-(-rows // step) * step)
+    if not in_use:
+        _recent.append(size)
+    return size
+
+
+def _widths(array: Array | np.ndarray, size: int, axis: int) -> list[tuple[int, int]]:
+    return [(0, size - old if own == axis else 0) for own, old in enumerate(array.shape)]
+
+
+@program(static_argnums=(1, 2))
+def _on_a_card(array: Array, size: int, axis: int) -> Array:
+    return jnp.pad(array, _widths(array, size, axis), "edge")
+
+
+def padded(arrays: T, size: int, axis: int = 0) -> T:
+    """Known arrays, with their last entry repeated. On a CPU this compiles nothing."""
+
+    def pad(array: Array | np.ndarray) -> Array | np.ndarray:
+        if array.shape[axis] == size:
+            return array
+        if isinstance(array, np.ndarray):
+            return np.pad(array, _widths(array, size, axis), "edge")
+        if not is_on_host(array):
+            return _on_a_card(array, size, axis)
+        return placed_as(array, pad(jax.device_get(array)))
+
+    return jax.tree.map(pad, arrays)
+
+
+def is_on_host(array: Array | np.ndarray) -> bool:
+    """Whether NumPy can read a known array without a copy."""
+    if isinstance(array, np.ndarray):
+        return True
+    return [device.platform for device in array.devices()] == ["cpu"]
+
+
+def placed_as(like: object, arrays: PyTree) -> PyTree:
+    """On `like`'s device if it is bound to one, and else free to move."""
+    place = like.sharding if isinstance(like, jax.Array) and like.committed else None
+    with jax.core.eval_context():
+        return jax.device_put(arrays, place, may_alias=True)
