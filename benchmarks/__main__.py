@@ -6,7 +6,18 @@ import jax
 
 from benchmarks.harness import CORES
 
-SUITES = ("core", "boosting", "losses", "unseen", "categories", "interop", "coupled", "sweep")
+SUITES = (
+    "core",
+    "boosting",
+    "cores",
+    "first_call",
+    "losses",
+    "unseen",
+    "categories",
+    "interop",
+    "coupled",
+    "sweep",
+)
 
 machine = f"{jax.devices()[0].device_kind}, {CORES} cores"
 print(f"JAX {jax.__version__}, Python {platform.python_version()}, {machine}")

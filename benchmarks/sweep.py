@@ -98,19 +98,8 @@ def other_calls():
     print(f"\n`import jaxobj` adds {duration(extra)} to `import jax`.")
 
 
-def endurance():
-    X, y = synthetic(2000, 10)
-    for count in range(1, 1001):
-        jaxobj.fit("squared_error", X + count, y, rounds=5, reg_lambda=count).predict(X[:count])
-        if count in (600, 1000):
-            pages = int(Path("/proc/self/statm").read_text().split()[1])
-            size = pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-            print(f"After {count} fits: {size:.0f} MiB resident.")
-
-
 def main():
     shapes()
     if sys.platform == "linux":
         one_core()
-        endurance()
     other_calls()

@@ -18,7 +18,7 @@ import numpy as np
 from llvmlite import binding
 
 import jaxobj
-from jaxobj.kernels.cpu import ffi, machine_code
+from jaxobj.kernels.cpu import ffi, machine_code, plug
 from jaxobj.kernels.cpu.loops.bitcode import bitcode
 
 _EVERYWHERE = {"malloc", "free", "madvise", "sched_yield", "jaxobj_loops"}
@@ -28,6 +28,10 @@ def everything(X, y, max_bins):
     binned = jaxobj.bin_features(X, max_bins=max_bins)
     model = jaxobj.fit("squared_error", binned, y, rounds=1)
     return model.predict(X), jaxobj.split_gains(binned, y, y), jaxobj.best_split(X, y, y)
+
+
+def plugged(y):
+    return plug.call(np.zeros((1, 2), np.uint32), y, y, y, index=0)
 
 
 def launched():
@@ -44,6 +48,7 @@ def launched():
         for is_wide, max_bins in itertools.product((False, True), (256, 512)):
             with jax.enable_x64(is_wide):
                 jax.jit(everything, static_argnums=2).lower(np.ones((9, 2)), np.ones(9), max_bins)
+                jax.jit(plugged).lower(np.ones(9))
     return found
 
 

@@ -109,7 +109,7 @@ def test_an_exported_program_is_plain_xla():
 
 @pytest.mark.parametrize(("tasks", "features", "outputs"), [(3, 1, 1), (7, 131, 1), (16, 6, 3)])
 def test_any_number_of_cores_features_and_outputs(monkeypatch, rng, tasks, features, outputs):
-    monkeypatch.setattr(native, "_tasks", lambda steps: tasks)
+    monkeypatch.setattr(native, "tasks_for", lambda steps: tasks)
     X, g = rng.normal(size=(2003 + tasks, features)), rng.normal(size=(2003 + tasks, outputs))
     trees = []
     for name in ("numba", "xla"):
@@ -133,7 +133,7 @@ binned = jaxobj.bin_features(X, categorical=[8, 11])
 assert binned.stored.bundles is not None
 
 def grow(kernel, tasks, g, **options):
-    native._tasks = lambda steps: tasks
+    native.tasks_for = lambda steps: tasks
     jax.clear_caches()
     with jaxobj.use_kernel(kernel):
         return jaxobj.grow_tree(binned, g, np.ones_like(g), **options)

@@ -128,8 +128,8 @@ def test_the_same_loss_again_and_fewer_rows_compile_nothing(compilations):
     fit(again.objective, X[:-2], y[:-2], sample_weight=np.arange(len(y) - 2))
     assert not compilations
     assert_array_equal(first.trees.value, again.trees.value)
-    fit(again.objective, max_depth=1)
-    assert len(compilations) == 1
+    fit(again.objective, max_depth=9)
+    assert len(compilations) == 1  # the start is kept
 
 
 def test_folds_and_warm_starts_compile_nothing(compilations):
@@ -166,5 +166,5 @@ def test_old_programs_are_freed():
         return len(jax.devices()[0].client.live_executables())
 
     total, before = program(lambda x: x.sum(), most=4), live()
-    assert [total(np.ones(size)) for size in range(20)] == list(range(20))
+    assert [int(total(np.ones(size))) for size in range(20)] == list(range(20))
     assert live() <= before + 4

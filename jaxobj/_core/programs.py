@@ -2,37 +2,47 @@
 
 import functools
 import gc
-import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 
 # A large program maps memory some hundred times, and Linux lets a process do so 65,530 times.
-LARGE, SMALL = 32, 256
-_functions: list[Any] = []
+LARGE, SMALL = 32, 128
+_caches: list[Any] = []
 
 
 def program(
     function: Callable[..., object] | None = None, /, *, most: int = LARGE, **options: Any
 ) -> Any:
-    """Once there are `most`, all are dropped. So a call that finds its program pays nothing."""
+    """Each shape of the arguments gets its own `jit`, and only the `most` used last are kept."""
     if function is None:
         return functools.partial(program, most=most, **options)
-    traces = itertools.count(1)
+
+    @functools.lru_cache(most)
+    def compiled(*key: Hashable) -> Any:
+        @functools.wraps(function)
+        def own(*arguments: object, **keywords: object) -> object:  # JAX's caches die with it
+            return function(*arguments, **keywords)
+
+        return jax.jit(own, **options)
 
     @functools.wraps(function)
-    def counted(*arguments: object, **keywords: object) -> object:
-        if next(traces) % most == 0:
-            compiled.clear_cache()
-        return function(*arguments, **keywords)
+    def call(*arguments: object, **keywords: object) -> object:
+        leaves, structure = jax.tree_util.tree_flatten((arguments, keywords))
+        shapes = [x.shape if hasattr(x, "dtype") else _kind(x) for x in leaves]
+        return compiled(structure, *shapes)(*arguments, **keywords)
 
-    compiled: Any = jax.jit(counted, **options)
-    _functions.append(compiled)
-    return compiled
+    _caches.append(compiled)
+    return call
+
+
+def _kind(leaf: Hashable) -> Hashable:
+    """A float is a traced parameter. Any other leaf that is no array is static."""
+    return float if isinstance(leaf, float) else leaf
 
 
 def drop_programs() -> None:
-    for function in _functions:
-        function.clear_cache()
+    for cache in _caches:
+        cache.cache_clear()
     gc.collect()

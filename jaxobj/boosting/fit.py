@@ -14,7 +14,6 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import constant, float_type, floats, require_rows, scalar, whole_number
 from jaxobj._core.memory import require_memory
-from jaxobj._core.padding import padded, room_for
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import raise_if_known
 from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
@@ -23,6 +22,7 @@ from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
 from jaxobj.boosting.rounds import Earlier, Problem, begin
+from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
 from jaxobj.boosting.validation import HeldOut, read_validation
 from jaxobj.data.binning import BinnedData, bin_values
@@ -171,12 +171,17 @@ def fit(request: _Request) -> Model:
     - `init`: a model to add `rounds` more trees to.
     - `progress`: show a progress bar once training has taken a few seconds.
     """
-    run = _start(_padded(request))
-    problem = run.problem.identified()
+    if not is_traced(request.problem, request.values, request.init, jax.device_put(0)):
+        problem, values = with_spare_rows(request.problem, request.values)
+        request = request._replace(problem=problem, values=values)
+    run = _start(request)
     if is_traced(run):
-        progress, records = scan_rounds(problem, run.progress, run.rounds)
+        progress, records = scan_rounds(run.problem.identified(), run.progress, run.rounds)
     else:
-        progress, records = run_rounds(problem, run.progress, run.rounds, request.has_bar)
+        progress, records = run_rounds(
+            shared(run.problem), run.progress, run.rounds, request.has_bar
+        )
+        records = without_spare_nodes(records, run.problem.limits.sizes)
     return finish(dataclasses.replace(run, progress=progress), records)
 
 
@@ -200,21 +205,6 @@ def init(request: _Request) -> State:
     )
 
 
-def _padded(request: _Request) -> _Request:
-    """With rows of weight 0, which change nothing, so that similar tables share their programs."""
-    problem = request.problem
-    if is_traced(problem, request.values, jax.device_put(0)):
-        return request
-    if problem.validation is not None:
-        problem = dataclasses.replace(problem, validation=problem.validation.padded())
-    is_fixed = problem.data.shards or isinstance(problem.objective, Coupled)
-    if is_fixed or not (size := room_for(*problem.data.shape)):
-        return request._replace(problem=problem)
-    data, rows = problem.data.padded(size), problem.rows.padded(size)
-    problem = dataclasses.replace(problem, data=data, rows=rows)
-    return request._replace(problem=problem, values=padded(request.values, size))
-
-
 def _start(request: _Request) -> Run:
     init = request.init
     earlier = init and dataclasses.replace(init, trees=init.trees.anonymous())
@@ -223,7 +213,7 @@ def _start(request: _Request) -> Run:
         trees, rounds = init.trees.padded(_EARLIER_BYTES), constant(init.rounds, np.int32)
         assert request.values is not None
         start = Earlier(init.intercept, trees, rounds, request.values, init.status)
-    settled, progress = begin(problem.identified().for_any_depth(), jax.tree.map(on_device, start))
+    settled, progress = begin(shared(problem).for_any_depth(), jax.tree.map(on_device, start))
     raise_if_known(progress.status)
     problem, first = problem.settled(settled), init.rounds if init else 0
     return Run(problem, progress, earlier, request.schema, first, request.rounds)

@@ -27,9 +27,13 @@ _round = program(one_round, inline=True)  # so that finding its shapes does not 
 Records = tuple[Tree, History]  # of one round, or stacked
 
 
+def _record_shapes(problem: Problem, progress: Progress) -> Records:
+    return jax.eval_shape(lambda *own: _round(*own)[1], problem, progress)
+
+
 def no_records(problem: Problem, progress: Progress, *lead: int) -> Records:
     """For rounds that have not run: trees that are a leaf of 0, and a history of NaN."""
-    shapes = jax.eval_shape(_round, problem, progress)[1]
+    shapes = _record_shapes(problem, progress)
     tree, history = jax.tree.map(lambda x: jnp.zeros((*lead, *x.shape), x.dtype), shapes)
     tree = dataclasses.replace(
         tree,
@@ -80,7 +84,7 @@ def _stretch(problem: Problem, progress: Progress, rounds: Array) -> tuple[Progr
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return index + 1, progress, jax.tree.map(put, records, record)
 
-    shapes = jax.eval_shape(_round, problem, progress)[1]
+    shapes = _record_shapes(problem, progress)
     empty = jax.tree.map(lambda x: jnp.zeros((_capacity(problem), *x.shape), x.dtype), shapes)
     carry = (jnp.int32(0), progress, empty)
 

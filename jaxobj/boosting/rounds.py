@@ -11,6 +11,7 @@ from jax import Array
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, fine, first_fault, flag
+from jaxobj._core.types import PyTree
 from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.validation import Validation
@@ -49,6 +50,7 @@ class Problem:
     shape: tuple[int, ...] = static()  # of one row's margin
     is_auto: bool = static()
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
+    is_padded: bool = static(default=False)
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
@@ -63,7 +65,8 @@ class Problem:
 
     def for_any_depth(self) -> "Problem":
         """A tree's size plays no part in `begin`, which need not be compiled again for another."""
-        return dataclasses.replace(self, limits=dataclasses.replace(self.limits, sizes=None))  # type: ignore[arg-type]
+        unknown: PyTree = dict(sizes=None, depth=None)
+        return dataclasses.replace(self, limits=dataclasses.replace(self.limits, **unknown))
 
     def settled(self, found: "Settled") -> "Problem":
         rows, plan, ranked, held_out = found

@@ -201,7 +201,7 @@ def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 @program(donate_argnums=0)
-def _with_part(codes: Codes, part: Codes, start: int) -> Codes:
+def _with_part(codes: Codes, part: Codes, start: Array) -> Codes:
     put = lax.dynamic_update_slice_in_dim
     return jax.tree.map(lambda old, new, axis: put(old, new, start, axis), codes, part, _ROW_AXES)
 
@@ -224,7 +224,7 @@ def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: 
     if jax.default_backend() != "cpu":
         codes = Codes(jnp.empty(shapes[0], dtype), jnp.empty(shapes[1], dtype))
         for start, part in zip(starts, parts, strict=True):
-            codes = _with_part(codes, part, start)
+            codes = _with_part(codes, part, np.int32(start))
         return codes
     by_row, by_feature = (_aligned(shape, dtype) for shape in shapes)
     for start, part in zip(starts, parts, strict=True):
@@ -289,7 +289,7 @@ def _category_counts(
 
 
 _weight_status = program(weight_status)
-_device_category_counts = program(_category_counts, static_argnums=(0, 1, 2))
+_device_category_counts = program(functools.partial(_category_counts, jnp), static_argnums=(0, 1))
 
 
 @program
@@ -364,13 +364,13 @@ def bin_values(
         known = None if is_traced(weight) else weight
         limit = max_bins - 1 if is_traced(values) else MAX_CATEGORIES
         if is_traced(values) or not is_on_host(values):
-            count = functools.partial(_device_category_counts, jnp, tuple(listed), limit)
+            count = functools.partial(_device_category_counts, tuple(listed.tolist()), limit)
             counts, is_bad = _if_possible_now(count, values, known)
         else:
             counts, is_bad = _category_counts(
                 np, listed, limit, np.asarray(values), jax.device_get(known)
             )
-        if is_traced(is_bad) or jax.device_get(is_bad).any():
+        if not isinstance(is_bad, np.ndarray) or is_bad.any():
             status = _if_possible_now(_with_bad_codes, status, is_bad)
     raise_if_known(status)
 

@@ -74,6 +74,12 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
         return native.NativeKernel if ffi.can_run() else CpuKernel
 
 
+def runs_natively() -> bool:
+    """Whether a call now would use the Numba loops."""
+    kernel = _kernel_type(jax.default_backend(), _choice.value)
+    return issubclass(kernel, CpuKernel) and kernel is not CpuKernel
+
+
 class _Call(NamedTuple):
     function: Callable[..., PyTree]
     options: tuple[tuple[str, Hashable], ...]
@@ -84,7 +90,7 @@ class _Call(NamedTuple):
     batches: tuple[tuple[bool, ...], ...] = ()  # which leaves each enclosing `vmap` maps
 
 
-@program(static_argnums=(0, 1), inline=True, most=SMALL)
+@program(static_argnums=(0, 1), inline=True, most=4 * SMALL)
 def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
     if not call.batches:
         return call.function(kernel, *call.arguments.unflatten(leaves), **dict(call.options))
@@ -107,7 +113,7 @@ def _results(call: _Call, avals: Sequence[Array]) -> PyTree:
     kernel = _kernel_type("cuda" if is_card else jax.default_backend(), call.choice)(call.axis)
     with jax.enable_x64():
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        return _run.eval_shape(call, kernel, *shapes)
+        return jax.eval_shape(functools.partial(_run, call, kernel), *shapes)
 
 
 def _lower(

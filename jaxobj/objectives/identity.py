@@ -26,7 +26,8 @@ _MOST_REMEMBERED = 64
 @dataclasses.dataclass(frozen=True)
 class _Trace:
     digest: str
-    steps: object = dataclasses.field(compare=False)  # the digest may name addresses in them
+    # The digest may name addresses in these.
+    steps: object = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

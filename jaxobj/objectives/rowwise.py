@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Self
 
@@ -75,13 +76,18 @@ class RowLoss:
             raise ValueError(f"`start` must be one number or have shape {shape}: {self.start}.")
         return jnp.broadcast_to(jnp.asarray(self.start, float_type()), shape)
 
+    def accepts(self, y: PyTree, shape: tuple[int, ...]) -> Array:
+        """Whether one row's labels are valid."""
+        if self.labels is None:
+            return functools.reduce(
+                operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(y))
+            )
+        available = {**self.params, "outputs": shape[0] if shape else None}
+        return jnp.all(parameters.call_with(self.labels, y, available=available))
+
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         """Check the rows' values. Bad rows of weight 0 are replaced, so that no NaN leaks out."""
-        is_valid = finite_rows(rows.y)
-        if self.labels is not None:
-            available = {**self.params, "outputs": shape[0] if shape else None}
-            accepts = functools.partial(parameters.call_with, self.labels, available=available)
-            is_valid = jax.vmap(lambda y: jnp.all(accepts(y)))(rows.y)
+        is_valid = jax.vmap(lambda y: self.accepts(y, shape))(rows.y)
         counts = jnp.ones(len(rows), bool) if rows.weight is None else rows.weight > 0
         bad = flag_rows(Fault.LABEL_RANGE, counts & ~is_valid)
         is_gap = ~finite_rows(jax.tree.map(lambda x: x[bad.where[None]], rows.y))[0]

@@ -101,13 +101,15 @@ def _in_a_loop(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
     sizes, (zero, one) = grower.limits.sizes, jnp.arange(2, dtype=jnp.int32)
     root = _Frontier(rows, zero, one, jnp.arange(sizes.width) == 0, grower.roots(sizes.width), one)
 
+    most = sizes.depth if grower.limits.depth is None else grower.limits.depth
+
     def add_level(state: tuple[Array, _Frontier, _Nodes]) -> tuple[Array, _Frontier, _Nodes]:
         depth, frontier, nodes = state
         below, own = _split_level(grower, depth, frontier)
         return depth + 1, below, put(nodes, own, frontier.first)
 
     _, last, nodes = lax.while_loop(
-        lambda state: (state[0] < sizes.depth) & (state[1].first < state[1].stop),
+        lambda state: (state[0] < most) & (state[1].first < state[1].stop),
         add_level,
         (
             jnp.int32(0),

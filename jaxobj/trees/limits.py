@@ -55,6 +55,7 @@ class Limits:
     monotone: Array | None = None  # [features]: −1, 0 or 1
     groups: Array | None = None  # [groups, features]: those that may meet on a path
     node_share: Array | None = None  # of the features, for each node
+    depth: Array | None = None  # if `sizes` has room for more; only a CPU heeds it
     # The rest differs from tree to tree.
     seed: Array | None = None  # for the nodes' draws
     is_usable: Array | None = None  # [features]

@@ -103,3 +103,12 @@ def load(loop: str, operands: Any) -> int:
     address = engine.get_function_address(ENTRY)
     engine.detach()  # or it would be freed at exit, perhaps under a computation in flight
     return address
+
+
+def engine_for(module: Any) -> Any:
+    """It holds a module's machine code, which is freed with it."""
+    machine = _machine()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return engine

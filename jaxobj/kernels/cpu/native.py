@@ -44,7 +44,7 @@ _SHARD_ROWS = 2**16
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
 
 
-def _tasks(steps: int) -> int:
+def tasks_for(steps: int) -> int:
     return max(1, min(joblib.cpu_count(), steps // _STEPS_PER_TASK))
 
 
@@ -85,11 +85,11 @@ class NativeKernel(CpuKernel):
     def encode(self, values: Array, thresholds: Array, dtype: Any) -> Codes:
         codes = room(values.shape, dtype), room(values.shape[::-1], dtype)
         return Codes(
-            *launch("rows.encode", _tasks(4 * values.size), [values, thresholds], outputs=codes)
+            *launch("rows.encode", tasks_for(4 * values.size), [values, thresholds], outputs=codes)
         )
 
     def group_sums(self, values: Array, group: Array, groups: int) -> Array:
-        tasks = _tasks(values.size)
+        tasks = tasks_for(values.size)
         sums = room((tasks, groups, values.shape[1]), np.float64)
         (sums,) = launch("rows.sum_groups", tasks, [values, group], outputs=[sums])
         return sums.sum(0)
@@ -97,14 +97,14 @@ class NativeKernel(CpuKernel):
     def sorted_sums(self, keys: Array, stats: Array) -> tuple[Array, Array]:
         sums = room((len(keys), stats.shape[1], keys.shape[1] + 1), np.float64)
         ordered, sums = launch(
-            "sorting.sort_and_sum", _tasks(4 * keys.size), [keys, stats], outputs=[keys, sums]
+            "sorting.sort_and_sum", tasks_for(4 * keys.size), [keys, stats], outputs=[keys, sums]
         )
         return ordered, sums
 
     def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
         return launch(
             "forest.sum_forest",
-            min(len(values), _tasks(len(values) * len(forest.left) * depth // 4)),
+            min(len(values), tasks_for(len(values) * len(forest.left) * depth // 4)),
             [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, *forest],
             outputs=[room((len(values), forest.value.shape[2]), forest.value.dtype)],
         )[0]
@@ -115,7 +115,7 @@ def _start(
     is_usable: Array | None,
 ) -> "_NativePartition":  # fmt: skip
     (rows, features), channels = codes.by_row.shape, sum(x.shape[1] for x in stats)
-    tasks, outputs, none = _tasks(4 * rows), stats[0].shape[1], jnp.zeros((0, 1), stats[0].dtype)
+    tasks, outputs, none = tasks_for(4 * rows), stats[0].shape[1], jnp.zeros((0, 1), stats[0].dtype)
     lanes = 2 if channels == 2 else 4 if channels <= 4 else -(-channels // 8) * 8
     numbers = np.array([outputs, outputs if len(stats) == 2 else channels - 1])
     if outputs == stats[1].shape[1] == 1:
@@ -164,7 +164,7 @@ class _NativePartition(Scanner):
     ) -> tuple[Pool, Any]:
         table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
         scans = 4 * min(max(width, 4), 32) * bins  # deeper levels have fewer bins in use
-        threads = _tasks((table.codes.size + scans) * lanes // 8)
+        threads = tasks_for((table.codes.size + scans) * lanes // 8)
         bins += table.bundles.codes.shape[1] * staggered(BUNDLE_BINS)
         buffers = _buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
         pool, _, _, answer = launch(
@@ -196,7 +196,7 @@ class _NativePartition(Scanner):
         splits = [level.feature, level.left, level.goes_left]
         (lists,) = launch(
             "lists.route_rows",
-            _tasks(4 * len(self.table.codes)),
+            tasks_for(4 * len(self.table.codes)),
             [_one(level.first), _one(level.stop), self.columns, *splits],
             updates=[self.lists],
         )
@@ -205,6 +205,6 @@ class _NativePartition(Scanner):
     def leaves(self, left: Array, nodes: Index) -> Array:
         rows = len(self.table.codes)
         inputs = [_one(nodes), left, self.lists]
-        return launch("lists.label_rows", _tasks(rows), inputs, outputs=[room((rows,), np.int32)])[
-            0
-        ]
+        return launch(
+            "lists.label_rows", tasks_for(rows), inputs, outputs=[room((rows,), np.int32)]
+        )[0]

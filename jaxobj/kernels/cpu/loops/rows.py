@@ -1,4 +1,4 @@
-"""Passes that take each row by itself: into its bins, and into its group's sum."""
+"""Passes that take each row by itself: into its bins, into its group's sum, and through a loss."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import numpy as np
 from numba import uint32, uint64
 
 from jaxobj.kernels.cpu.loops.compiling import inner, share
-from jaxobj.kernels.cpu.loops.intrinsics import clear
+from jaxobj.kernels.cpu.loops.intrinsics import address_of, call_address, clear
 from jaxobj.kernels.cpu.loops.memory import empty
+from jaxobj.kernels.cpu.operands import PLUG_LANES
 
 _ENCODED_TOGETHER = 128  # rows, whose searches overlap
 
@@ -60,3 +61,14 @@ def sum_groups(task: int, tasks: int, heap: Any, arrays: Any) -> None:
         else:
             for channel in range(uint64(channels)):
                 own[at, uint64(channel)] += values[row, uint64(channel)]
+
+
+@inner
+def call_plug(task: int, tasks: int, heap: Any, arrays: Any) -> None:
+    """Run a function from `plug` on a task's rows."""
+    entry, values, margins, labels, results = arrays
+    first, last = share(task, tasks, len(margins) // PLUG_LANES)
+    if first < last:
+        sizes = PLUG_LANES * first, PLUG_LANES * last, len(margins)
+        places = address_of(values), address_of(margins), address_of(labels), address_of(results)
+        call_address(np.int64(entry[0]) + (np.int64(entry[1]) << 32), sizes + places)

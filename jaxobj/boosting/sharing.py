@@ -1,0 +1,57 @@
+"""Restating an eager fit, so that other rows, depths and losses share its programs."""
+
+import dataclasses
+
+import jax
+from jax import Array
+
+from jaxobj._core.arrays import constant
+from jaxobj._core.padding import is_on_host, padded, room_for
+from jaxobj._core.process import uninterrupted
+from jaxobj.boosting.loop import Records
+from jaxobj.boosting.rounds import Problem
+from jaxobj.kernels.dispatch import runs_natively
+from jaxobj.objectives.coupled.base import Coupled
+from jaxobj.trees.limits import Sizes
+
+_DEPTHS = 6, 8  # that there is room for
+
+
+def with_spare_rows(problem: Problem, values: Array | None) -> tuple[Problem, Array | None]:
+    """They have weight 0, and change nothing. `values` are a warm start's."""
+    if problem.validation is not None:
+        problem = dataclasses.replace(problem, validation=problem.validation.padded())
+    is_fixed = problem.data.shards or isinstance(problem.objective, Coupled)
+    if is_fixed or not (size := room_for(*problem.data.shape)):
+        return problem, values
+    data, rows = problem.data.padded(size), problem.rows.padded(size)
+    return dataclasses.replace(problem, data=data, rows=rows, is_padded=True), padded(values, size)
+
+
+def shared(problem: Problem) -> Problem:
+    """For one call of a program. On a small table, the depth and the loss become its arguments."""
+    problem = problem.identified()
+    if not (problem.is_padded and is_on_host(problem.data.codes) and runs_natively()):
+        return problem
+    limits, validation = problem.limits, problem.validation
+    room = next((depth for depth in _DEPTHS if depth >= limits.sizes.depth), None)
+    if room and not limits.sizes.is_best_first:
+        depth = constant(limits.sizes.depth, "int32")
+        limits = dataclasses.replace(limits, sizes=Sizes(room, 2**room, False), depth=depth)
+    if problem.shape:
+        return dataclasses.replace(problem, limits=limits)
+    with uninterrupted():
+        from jaxobj.objectives.plugged import plugged
+
+    objective = plugged(problem.objective, problem.rows)
+    if validation is not None:
+        metric = validation.metric
+        scorer = plugged(metric.objective, validation.rows, is_derived=False)
+        metric = dataclasses.replace(metric, objective=scorer, name="")
+        validation = dataclasses.replace(validation, metric=metric)
+    return dataclasses.replace(problem, objective=objective, limits=limits, validation=validation)
+
+
+def without_spare_nodes(records: Records, sizes: Sizes) -> Records:
+    trees = jax.tree.map(lambda x: x[:, : sizes.nodes], records[0])
+    return dataclasses.replace(trees, depth=sizes.depth), records[1]
