@@ -5,6 +5,7 @@ import functools
 import gc
 import threading
 import types
+from collections import deque
 
 import jax
 import jax.numpy as jnp
@@ -150,8 +151,8 @@ def test_padding_leaves_no_trace(monkeypatch, rng, loss):
     labels = y + np.sin(table[:, -1])
     options = dict(categorical=[X.shape[1]], subsample=0.8, key=0, min_child_rows=5, rounds=10)
     models = []
-    for sizes in ([768], [1280, 512]):
-        monkeypatch.setattr(padding, "_recent", sizes)
+    for size in (768, 1280):
+        monkeypatch.setattr(padding, "_recent", deque([(0, table.shape[1], size)]))
         models.append(fit(loss, table, labels, validation=(table[:200], labels[:200]), **options))
     jax.tree.map(assert_array_equal, *models)
     monkeypatch.setattr(padding, "_MOST_ROWS", 0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxobj._core.arrays import float_type
 from jaxobj._core.programs import program
 from jaxobj._core.types import PyTree
 
@@ -15,7 +16,8 @@ T = TypeVar("T")
 
 _LEAST_ROWS = 256
 _MOST_ROWS, _MOST_CELLS = 2**17, 2**25  # with more, padding slows a fit by more than it may save
-_recent: collections.deque[int] = collections.deque(maxlen=16)
+# The rows, columns and size of the last few tables, the newest first.
+_recent: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=64)
 
 
 def room_for(rows: int, columns: int) -> int | None:
@@ -23,10 +25,13 @@ def room_for(rows: int, columns: int) -> int | None:
     if rows > _MOST_ROWS or rows * columns > _MOST_CELLS:
         return None
     step = max(_LEAST_ROWS, 2 ** rows.bit_length() // 16)
-    in_use = [size for size in list(_recent) if rows <= size <= 2 * rows + _LEAST_ROWS]
-    size = min(in_use, default=-(-rows // step) * step)
-    if not in_use:
-        _recent.append(size)
+    own = -(-rows // step) * step
+    if float_type() == np.float64:  # whose sums would show which size an earlier fit left
+        return own
+    alike = [(old, size) for old, width, size in list(_recent) if width == columns]
+    same = [size for old, size in alike if old == rows]
+    size = [*same, *(size for _, size in alike if rows <= size <= 2 * rows + _LEAST_ROWS), own][0]
+    _recent.appendleft((rows, columns, size))
     return size
 
 

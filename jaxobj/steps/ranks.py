@@ -57,10 +57,11 @@ def _main_directions(rows: Rows, codes: Array, width: int, g: Array) -> Array:
     if g.shape[1] <= _MOST_RANKS:
         return g
     size = leaf_sums(rows.weighted(jnp.ones_like(g[:, 0])), codes, width, rows.shards)
+    sums = leaf_sums(g, codes, width, rows.shards)
+    means = sums / jnp.where(size > 0, size, 1)
 
     def improve(_: Array, axes: Array) -> Array:
-        means = leaf_sums(g @ axes, codes, width, rows.shards) / jnp.where(size > 0, size, 1)
-        return jnp.linalg.qr(g.T @ means[codes])[0]
+        return jnp.linalg.qr(sums.T @ (means @ axes))[0]
 
     any_axes = np.random.default_rng(0).normal(size=(g.shape[1], _MOST_RANKS))
     return g @ lax.fori_loop(0, 4, improve, jnp.asarray(any_axes, g.dtype))

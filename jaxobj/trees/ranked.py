@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj.data.binning import BinnedData
-from jaxobj.kernels.sharding import with_rows_on
+from jaxobj.data.rows import Rows
+from jaxobj.kernels.sharding import RowShards, with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.limits import Limits
@@ -65,7 +66,7 @@ class Ranked:
         limits = dataclasses.replace(
             limits,
             is_usable=is_usable,
-            luck=luck.set(self.is_thin * _gain_by_luck(g, h, rules)),
+            luck=luck.set(self.is_thin * _gain_by_luck(g, h, rules, self.data.shards)),
             stand_ins=tuple(self._sources[self._features :].tolist()),
         )
         tree, leaf = grow_on(self.data, g, h, rules, limits, counts)
@@ -118,9 +119,9 @@ class Ranked:
         return lax.map(one, trees), jnp.concatenate([values, ranks], axis=1)
 
 
-def _gain_by_luck(g: Array, h: Array, rules: Regularizers) -> Array:
+def _gain_by_luck(g: Array, h: Array, rules: Regularizers, shards: RowShards | None) -> Array:
     """What one more free weight gains from noise alone, for the output where that is most."""
-    g, h = lax.stop_gradient((g.reshape(len(g), -1), h))
-    bend = (jnp.diagonal(h, axis1=1, axis2=2) if h.ndim == 3 else h.reshape(g.shape)).sum(0)
-    gains = (g * (g / jnp.where(bend > 0, bend, jnp.inf)[None])).sum(0) / 2
+    (g, h), total = lax.stop_gradient((g.reshape(len(g), -1), h)), Rows(None, shards=shards).total
+    bend = total(jnp.diagonal(h, axis1=1, axis2=2) if h.ndim == 3 else h.reshape(g.shape))
+    gains = total(g * (g / jnp.where(bend > 0, bend, jnp.inf)[None])) / 2
     return (gains if rules.influence is None else gains * rules.influence).max()
