@@ -32,10 +32,10 @@ TABLES = {
 }
 
 
-def parts(X, y):
-    """Three fifths to train on, one to stop on, and one to score."""
-    a, b = len(y) * 6 // 10, len(y) * 8 // 10
-    return [(X[part], y[part]) for part in (np.s_[:a], np.s_[a:b], np.s_[b:])]
+def parts(X, y, turn):
+    """Three fifths to train on, one to stop on, and one to score, which differs with the turn."""
+    order, a, b = np.roll(np.arange(len(y)), turn * len(y) // 5), len(y) * 6 // 10, len(y) * 8 // 10
+    return [(X.iloc[part], y[part]) for part in np.split(order, [a, b])]
 
 
 def ours(train, stop, X):
@@ -75,6 +75,9 @@ def main():
     peers = {"XGBoost": by_xgboost, "LightGBM": by_lightgbm, "CatBoost": by_catboost}
     table("Held-out squared error", "Data", "jaxobj", *peers, "Against the best")
     for name, load in TABLES.items():
-        train, stop, (X, y) = parts(*load())
-        scores = [np.mean((fit(train, stop, X) - y) ** 2) for fit in (ours, *peers.values())]
+        data, scores = load(), np.zeros(1 + len(peers))
+        for turn in range(5):
+            train, stop, (X, y) = parts(*data, turn)
+            for index, fit in enumerate((ours, *peers.values())):
+                scores[index] += np.mean((fit(train, stop, X) - y) ** 2) / 5
         row(name, *(f"{x:.4g}" for x in scores), f"{scores[0] / min(scores[1:]) - 1:+.1%}")

@@ -1,7 +1,6 @@
 """What compilation adds, each time something about a fit is new."""
 
 import functools
-import itertools
 import os
 import subprocess
 import sys
@@ -77,13 +76,13 @@ def situations():
 
 
 def endurance():
-    """Each fit has its own loss and its own number of rows."""
+    """Each fit has its own loss and its own number of rows, from 1,000 up to 130,000."""
     table("A thousand fits", "Fits", "Resident", "Memory maps")
-    X, y = synthetic(4000, 10)
-    for count, rows in zip(range(1, 1001), itertools.count(1000, 3)):
+    X, y = synthetic(130_000, 10)
+    for count, rows in enumerate(np.geomspace(1000, len(y), 1000, dtype=int), 1):
         loss = jaxobj.objective(lambda m, y: (m - y) ** 2 + count * m**2 / 1000)  # noqa: B023
         jaxobj.fit(loss, X[:rows], y[:rows], rounds=5).predict(X[:count])
-        if count in (250, 500, 750, 1000):
+        if count % 100 == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             maps = len(Path("/proc/self/maps").read_text().splitlines())
             row(count, f"{pages * os.sysconf('SC_PAGE_SIZE') / 2**20:.0f} MiB", maps)

@@ -40,6 +40,7 @@ ARITHMETIC = {
     "signs": lambda m, y: jnp.sign(y) * abs(m) + (m != y) + jnp.isfinite(m) * jnp.ceil(y),
     "logic": lambda m, y: jnp.where((m > 0) & ~(y <= 0) | ((m >= y) ^ (y == 0)), m**3, m**-2),
     "integers": lambda m, y: m * (1 - 2 * y.astype(int) + jnp.maximum(-(y > 0).astype(int), -3)),
+    "masks": lambda m, y: m * (y > 0) + m * ((y > 0) * 1.0 * jnp.log(y)),
     "roots": lambda m, y: jnp.sqrt(abs(m)) + jax.lax.rsqrt(1 + jnp.square(y)) + abs(m) ** 1.5,
     "rounding": lambda m, y: m * (jnp.round(y + 1.5) + 3 * jax.lax.round(y + 1.5)) + jnp.exp2(m),
     "links": lambda m, y: jax.nn.sigmoid(m) + jnp.tanh(m) * jnp.arctan(y) + special.erf(m),
@@ -92,6 +93,7 @@ def test_a_new_loss_or_depth_compiles_no_program(compilations):
     [
         lambda m, y: jax.nn.logsumexp(jnp.stack([m - y, y - m])),
         lambda m, y: jax.lax.cond(m > y, jnp.square, jnp.abs, m - y),
+        lambda m, y: m**2 + jax.lax.mul(y.astype(int), y.astype(int), out_dtype=jnp.float32),
         lambda m, y: (m - jnp.arange(3.0)[y.astype(int)]) ** 2,
     ],
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import operator
 import threading
 import types
 from collections import deque
@@ -10,6 +11,7 @@ from collections import deque
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import reference
 from numpy.testing import assert_allclose, assert_array_equal
@@ -67,10 +69,29 @@ def changeable_losses():
     def setter(owner):
         return functools.partial(setattr, owner, "shift")
 
+    class Forgetful:
+        def __getstate__(self):
+            return {}
+
+    @functools.wraps(jnp.square)
+    def disguised(x):
+        return shifted(x, 0)
+
     square.defjvp(lambda x, dx: (square(*x), (x[0] - SHIFT) * dx[0]))
     cell, options, small, large = 0.0, {}, np.zeros(2), np.zeros(10**5)
     own, bound, locked = Loss(), Loss(), types.SimpleNamespace(lock=threading.Lock())
+    forgetful, cached, read = Forgetful(), functools.cache(lambda: {}), operator.attrgetter("shift")
+    behind = types.SimpleNamespace(lock=locked, table=pd.DataFrame(X), array=np.zeros(7))
+    jitted = jax.jit(shifted)
     return {
+        "cond": (lambda m, y: jax.lax.cond(m > 0, shifted, shifted, m, y), set_shift),
+        "checkpoint": (jax.checkpoint(shifted), set_shift),
+        "jit": (lambda m, y: jitted(m, y), set_shift),
+        "wraps": (lambda m, y: disguised(m - y), set_shift),
+        "cache": (lambda m, y: shifted(m - cached()["a"], y), lambda x: cached().update(a=x)),
+        "state": (lambda m, y: shifted(m - forgetful.shift, y), setter(forgetful)),
+        "getter": (lambda m, y: shifted(m - read(settings), y), setter(settings)),
+        "far array": (lambda m, y: shifted(m - jnp.asarray(behind.array)[1], y), behind.array.fill),
         "global": (shifted, set_shift),
         "helper": (lambda m, y: shifted(m, y), set_shift),
         "objective": (jaxobj.objective(shifted), set_shift),
@@ -106,6 +127,32 @@ def test_every_entry_point_sees_a_change():
         assert_allclose(model.predict(X), shift * model.margin(X), rtol=1e-6)
         assert_allclose(model.history.validation[-1], model.margin(X).mean() + shift, rtol=1e-5)
         assert_allclose(loss.loss(y, y), shift**2 / 2, rtol=1e-5)
+
+
+def test_a_loss_is_differentiated_by_its_own_rule():
+    def slope(factor):
+        square = jax.custom_jvp(jnp.square)
+        square.defjvp(lambda x, dx: (square(*x), factor * dx[0]))
+        return jax.grad(jaxobj.objective(lambda m, y: square(m - y)).loss)(y, y).sum()
+
+    assert_allclose([slope(3.0), slope(6.0)], [3, 6], rtol=1e-5)
+
+
+def test_spare_trees_are_never_walked():
+    model = fit("squared_error", rounds=50, validation=(X, -y), patience=5)
+    assert model.rounds < len(model.history.train)
+    for rounds in (len(model.history.train), jnp.int32(1000)):
+        assert_array_equal(model.predict(X, rounds=rounds), model.predict(X))
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg"])
+def test_padding_does_not_change_the_rows_drawn(monkeypatch, generator):
+    def trees(size):
+        monkeypatch.setattr(padding, "_recent", deque([(0, X.shape[1], size)]))
+        return fit("squared_error", subsample=0.5, key=jax.random.key(0, impl=generator)).trees
+
+    with jax.threefry_partitionable(False):
+        assert_array_equal(trees(768).value, trees(1280).value)
 
 
 def test_a_step_sees_a_change():

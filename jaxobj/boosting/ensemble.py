@@ -146,11 +146,13 @@ class Ensemble:
         rounds: ArrayLike | None,
     ) -> T:
         self.require_single("predict")
-        if not isinstance(rounds, jax.Array):
+        if isinstance(rounds, jax.Array):
+            rounds = jnp.minimum(rounds, self.rounds)  # spare trees follow
+        else:
             wanted = whole_number(
                 self.rounds if rounds is None else rounds, "rounds", 0, len(self.history.train)
             )
-            rounds = constant(wanted, np.int32)
+            rounds = constant(min(wanted, self.rounds), np.int32)
         reader = None
         if offset is not None:
             reader = functools.partial(

@@ -226,7 +226,10 @@ def _draw(problem: Problem, index: Array) -> tuple[Array | None, Limits]:
         return drawn, limits
     row_key, column_key = jax.random.split(jax.random.fold_in(problem.key, index))
     if problem.subsample is not None:
-        chance = jax.random.uniform(row_key, (len(problem.rows),), jnp.float32)
+        # With this generator alone, a row's draw does not depend on how many rows follow.
+        row_key = jax.random.wrap_key_data(jax.random.key_data(row_key)[:2], impl="threefry2x32")
+        with jax.threefry_partitionable(True):
+            chance = jax.random.uniform(row_key, (len(problem.rows),), jnp.float32)
         drawn = (chance < problem.subsample).astype(problem.subsample.dtype)
     if problem.colsample is not None:
         features = problem.data.shape[1]

@@ -21,6 +21,8 @@ from jaxobj.objectives.snapshot import is_from_a_library, snapshot
 T = TypeVar("T")
 
 _MOST_REMEMBERED = 64
+# JAX keeps traces of what a loss gives to `cond`, `scan` or `jit`, but only for the same era.
+_era = jax.make_user_context()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class _Trace:
     digest: str
     # The digest may name addresses in these.
     steps: object = dataclasses.field(compare=False, repr=False)
+    era: object = dataclasses.field(compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +43,8 @@ class _Known:
         return getattr(self.__wrapped__, "__name__", type(self.__wrapped__).__name__)
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
-        return self.__wrapped__(*arguments, **keywords)
+        with _era(self.trace.era):
+            return self.__wrapped__(*arguments, **keywords)
 
 
 _remembered: dict[Hashable, tuple[_Trace, object]] = {}
@@ -85,9 +89,10 @@ def _steps(closed: Any) -> Iterator[object]:
 
 
 def _trace(probe: Callable[..., object], *arguments: PyTree) -> _Trace:
-    jaxpr = jax.make_jaxpr(lambda *own: (probe(*own), None))(*arguments)  # never found in a cache
+    with _era(era := object()):
+        jaxpr = jax.make_jaxpr(lambda *own: (probe(*own), None))(*arguments)
     steps = [[(x.shape, x.dtype) for x in jaxpr.out_avals], *_steps(jaxpr)]
-    return _Trace(hashlib.sha256(repr(steps).encode()).hexdigest(), steps)
+    return _Trace(hashlib.sha256(repr(steps).encode()).hexdigest(), steps, era)
 
 
 def identified(

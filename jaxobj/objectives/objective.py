@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import floats, require_rows, whole_number
-from jaxobj._core.pytree import pytree
+from jaxobj._core.pytree import is_traced, pytree
 from jaxobj._core.status import (
     settle,
 )
@@ -188,7 +188,8 @@ class Objective(RowLoss):
                 f"`margin` has shape {margin.shape} and `y` has {jax.tree.map(jnp.shape, rows.y)}. "
                 "Use [n] for one output and [n, K] for several; flatten a column with `.ravel()`."
             )
-        known = self.identified(rows, margin.shape[1:], is_derived=stage is not checked.loss)
+        is_derived = stage is not checked.loss or is_traced(self, margin, rows)
+        known = self.identified(rows, margin.shape[1:], is_derived=is_derived)
         return settle(*checked.run(stage, known, margin, rows))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,22 +2,26 @@
 
 import dis
 import functools
+import gc
 import hashlib
 import pickle
+import sys
+import sysconfig
 import weakref
 from types import CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 _LIBRARIES = {"builtins", "functools", "jax", "jaxlib", "jaxobj", "math", "numpy", "optax"}
 _READS_ELSEWHERE = {
-    "__dict__", "__import__", "eval", "exec", "getattr", "globals", "load", "loadtxt", "open",
-    "random", "vars",
+    "__dict__", "__import__", "attrgetter", "eval", "exec", "getattr", "globals", "load", "loadtxt",
+    "open", "random", "vars",
 }  # fmt: skip
 _PLAIN = {bool, bytes, dict, float, int, list, str, tuple, type(None)}
 _MOST_BYTES = 2**16  # arrays apart; with more, tracing is quicker
+_INSTALLED = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
 _contents: dict[int, bytes] = {}  # of each array that has been seen, by its address
 
 
@@ -31,9 +35,19 @@ def is_from_a_library(value: object) -> bool:
     """Whether it is a module, class or function that never changes and wraps no user's code."""
     if not isinstance(name := getattr(value, "__name__", None), str):
         return False
-    module = name if isinstance(value, ModuleType) else str(getattr(value, "__module__", None))
-    is_closure = "<locals>" in getattr(value, "__qualname__", "")
-    return module.partition(".")[0] in _LIBRARIES and not is_closure
+    module = name if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    # `functools.wraps` gives a user's function a library's names.
+    modules = module, getattr(value, "__globals__", {}).get("__name__", module)
+    return (
+        all(str(own).partition(".")[0] in _LIBRARIES for own in modules)
+        and "<locals>" not in getattr(value, "__qualname__", "")
+        and (not hasattr(value, "__wrapped__") or is_from_a_library(value.__wrapped__))
+    )
+
+
+def _is_installed(code: FunctionType | ModuleType | type) -> bool:
+    module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
+    return str(getattr(module, "__file__", "")).startswith(_INSTALLED)
 
 
 @functools.lru_cache(maxsize=256)
@@ -44,10 +58,12 @@ def _names(code: CodeType) -> tuple[str, ...]:
 
 
 class _Bytes(bytearray):
+    is_whole = True  # the walk goes on without that, since it must still meet every array
+
     def write(self, data: bytes) -> None:
-        if len(self) + memoryview(data).nbytes > _MOST_BYTES:
-            raise pickle.PicklingError
-        self += data
+        self.is_whole &= len(self) + memoryview(data).nbytes <= _MOST_BYTES
+        if self.is_whole:
+            self += data
 
 
 class _Pickler(pickle.Pickler):
@@ -55,6 +71,7 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: _Bytes) -> None:
         super().__init__(file, 5)
+        self.file = file
         self.named: dict[int, object] = {}  # by their addresses, which must stay taken
         self.names: dict[str, None] = {}  # that any of the functions uses
         self.modules: list[ModuleType] = []
@@ -82,6 +99,9 @@ class _Pickler(pickle.Pickler):
         if id(value) in self.named or is_from_a_library(value) or isinstance(value, jax.Array):
             self.named[id(value)] = value
             return id(value)
+        is_code = isinstance(value, FunctionType | ModuleType | type)
+        if is_code and not self.file.is_whole and _is_installed(value):  # type: ignore[arg-type]
+            return id(value)
         if isinstance(value, FunctionType):
             code, scope = value.__code__, value.__globals__
             self.named |= {id(value): value, id(code): code}
@@ -95,9 +115,20 @@ class _Pickler(pickle.Pickler):
             return id(value)
         if isinstance(value, type):
             self.named[id(value)] = value
+            self.names[value.__name__] = None
             own = vars(value).items()
             return value.__bases__, {k: v for k, v in own if callable(v) or not k.startswith("__")}
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """An object's own recipe may leave attributes out, or be only its name."""
+        try:
+            recipe = value.__reduce_ex__(5)
+        except Exception:  # an object may refuse to be pickled with any error
+            recipe = None
+        if not isinstance(recipe, tuple):
+            self.file.is_whole, recipe = False, gc.get_referents(value)
+        return tuple, (), (recipe, getattr(value, "__dict__", None))
 
 
 def snapshot(value: object) -> Snapshot:
@@ -105,7 +136,7 @@ def snapshot(value: object) -> Snapshot:
     try:
         pickler.dump(value)
         pickler.dump_modules()
-        is_whole = _READS_ELSEWHERE.isdisjoint(pickler.names)
-    except Exception:  # an object may refuse to be pickled with any error
-        is_whole = False
+    except Exception:  # looking at an object may run any code
+        file.is_whole = False
+    is_whole = file.is_whole and _READS_ELSEWHERE.isdisjoint(pickler.names)
     return Snapshot(bytes(file) if is_whole else None, pickler.named, pickler.has_edited_array)

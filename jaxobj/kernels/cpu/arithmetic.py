@@ -112,7 +112,8 @@ def _instruction(builder: ir.IRBuilder, step: Any, x: Sequence[Any]) -> Any:
         return builder.select(x[0], x[2], x[1])
     if name == "not":
         return builder.not_(x[0])
-    if len(set(dtypes)) > 1 or (dtype.kind == "b" and name not in _OF_BITS):
+    is_mixed = len(set(dtypes)) > 1 or step.params.get("out_dtype") is not None
+    if is_mixed or (dtype.kind == "b" and name not in _OF_BITS):
         raise Untranslatable
     if name == "integer_pow":
         return translate(builder, _expansion(_power, dtype, y=step.params["y"]), x)[0]
@@ -131,7 +132,8 @@ def _on_floats(
         return compare(_COMPARISONS[name], *x)
     for mask, other in (x, x[::-1]) if name == "mul" else ():
         if getattr(mask, "opname", None) == "uitofp":  # as in XLA, false times NaN is 0
-            return builder.select(mask.operands[0], other, other.type(None))
+            is_one = other == other.type([1.0] * PLUG_LANES)
+            return mask if is_one else builder.select(mask.operands[0], other, other.type(None))
     if name in (methods := _OF_FLOATS | {"neg": "fneg"}):
         return getattr(builder, methods[name])(*x)
     if name == "round":

@@ -68,6 +68,7 @@ def compiled(jaxprs: Sequence[Any], shared: int) -> tuple[np.ndarray, object]:
 
 def call(addresses: Array, values: Array, margin: Array, *labels: Array, index: int) -> Array:
     """One of the functions. Its derivative in the margin is the next, and it has no other."""
+    assert index < addresses.shape[0], "no such derivative was compiled"
     return _primitive.bind(addresses, values, margin, *labels, index=index)
 
 
