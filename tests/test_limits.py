@@ -1,6 +1,7 @@
 """Best-first growth, and the limits on rows and features."""
 
 import jax
+import jax.numpy as jnp
 import lightgbm
 import numpy as np
 import pandas as pd
@@ -136,11 +137,38 @@ def test_each_node_draws_its_own_features_under_vmap():
     assert abs(np.corrcoef(drawn[0].T)[np.triu_indices(3, 1)]).max() < 0.2
 
 
+@pytest.mark.parametrize("option", ["colsample", "colsample_node"])
+def test_constant_columns_are_never_drawn(option):
+    table = np.c_[np.zeros((len(X), 18)), X[:, 0]]
+    model = jaxobj.fit("squared_error", table, Y, rounds=9, key=np.array(0), **{option: 0.2})
+    assert_array_equal(model.trees.feature[:, 0], 18)
+
+
+def test_options_may_be_arrays():
+    def tree(seed):
+        groups = jnp.array([[0, 1], [2, 3]])
+        return jaxobj.grow_tree(X, Y, H, colsample_node=0.5, key=seed, interactions=groups)
+
+    assert_array_equal(jax.vmap(tree)(jnp.arange(2)).feature[1], tree(1).feature)
+
+
+def test_the_gpus_plain_code_walks_deep_trees():
+    x = np.arange(40.0)[:, None]
+    tree = jaxobj.grow_tree(x, (-1) ** x[:, 0], np.ones(40), max_leaves=16, reg_lambda=0)
+    with jaxobj.use_kernel("gpu"):
+        found = tree.predict(x)
+    assert tree.depth == 15
+    assert_array_equal(found, tree.predict(x))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         (dict(max_leaves=1), ValueError, "`max_leaves` must be from 2"),
         (dict(min_child_rows=-1), ValueError, "`min_child_rows` must be"),
+        (dict(min_child_rows=0.05), ValueError, "not a share"),
+        (dict(colsample_node="sqrt"), TypeError, "must be a number, not 'sqrt'"),
+        (dict(interactions=np.array(3)), TypeError, "list of lists"),
         (dict(colsample_node=0.5), ValueError, "`colsample_node` needs `key=`"),
         (dict(colsample_node=0.0, key=0), ValueError, "`colsample_node` must be above 0"),
         (dict(interactions=[0, 1]), TypeError, "list of lists"),

@@ -59,6 +59,8 @@ def constant(value: float, dtype: DTypeLike) -> Array:
 def scalar(value: object, name: str) -> Array:
     if isinstance(value, int | float):
         return constant(value, float_type())
+    if isinstance(value, str):
+        raise TypeError(f"`{name}` must be a number, not {value!r}.")
     array = floats(value, name)
     if array.ndim:
         raise ValueError(f"`{name}` must be one number, not shape {array.shape}. Batch with vmap.")

@@ -56,7 +56,7 @@ class Fault(enum.Enum):
     REG_ALPHA = "`reg_alpha` must be finite, and 0 or more."
     MAX_DELTA_STEP = "`max_delta_step` must be finite, and 0 (no limit) or more."
     MIN_CHILD_WEIGHT = "`min_child_weight` must be finite, and 0 or more."
-    MIN_CHILD_ROWS = "`min_child_rows` must be finite, and 0 or more."
+    MIN_CHILD_ROWS = "`min_child_rows` must be a whole number of rows, and not a share."
     COLSAMPLE_NODE = "`colsample_node` must be above 0 and at most 1."
     NO_CLOSED_FORM = (
         "`reg_alpha` and `max_delta_step` have no closed form with a full Hessian. Leave them "

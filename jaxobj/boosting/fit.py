@@ -107,11 +107,11 @@ def _read(
     held_out = None
     if validation is not None:
         held_out = read_validation(validation, metric, objective, data, shape, rows)
+    by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
     limits = read_limits(
         data, channels, max_depth, max_leaves, min_child_rows, monotone, interactions,
-        colsample_node,
+        colsample_node, draws_for_trees=by_column is not None,
     )  # fmt: skip
-    by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
     problem = Problem(
         objective=objective,
         data=data.anonymous(),

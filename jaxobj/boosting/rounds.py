@@ -26,7 +26,7 @@ from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.survey import Survey
 from jaxobj.trees.grow import grow_on
-from jaxobj.trees.limits import Limits
+from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.predict import walk
 from jaxobj.trees.ranked import Ranked
 from jaxobj.trees.tree import Tree
@@ -231,10 +231,9 @@ def _draw(problem: Problem, index: Array) -> tuple[Array | None, Limits]:
         with jax.threefry_partitionable(True):
             chance = jax.random.uniform(row_key, (len(problem.rows),), jnp.float32)
         drawn = (chance < problem.subsample).astype(problem.subsample.dtype)
-    if problem.colsample is not None:
-        features = problem.data.shape[1]
-        wanted = jnp.maximum(1, jnp.round(problem.colsample * features))
-        is_usable = jax.random.permutation(column_key, features) < wanted
+    if problem.colsample is not None and limits.is_usable is not None:
+        order = jax.random.permutation(column_key, problem.data.shape[1])
+        is_usable = first_share(limits.is_usable, order, problem.colsample)
         limits = dataclasses.replace(limits, is_usable=is_usable)
     return drawn, limits.drawn_by(jax.random.fold_in(column_key, 1))
 

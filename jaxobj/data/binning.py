@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -103,6 +103,13 @@ class BinnedData:
         bundles = bundles and bundles._replace(codes=padded(bundles.codes, size))
         stored = Codes(padded(by_row, size), padded(by_feature, size, axis=1), bundles)
         return dataclasses.replace(self, stored=stored)
+
+    def varying(self) -> Array:
+        """For each feature, whether its rows are in more than one bin."""
+        codes: Any = self.stored.by_feature
+        if not is_traced(codes) and is_on_host(codes):
+            codes = np.asarray(codes)
+        return jax.device_put(codes.max(1) > codes.min(1))
 
     def row_axes(self) -> "BinnedData":
         """Each array's row axis, for `on_kernel`."""

@@ -74,6 +74,7 @@ class Schema:
 
 def column_position(key: object, names: tuple[str, ...] | None, columns: int, option: str) -> int:
     """The position of a column that an option gives by name or by position."""
+    key = key.tolist() if isinstance(key, Array) else key
     key = str(key) if str(key) in (names or ()) else key  # a column may be named by an integer
     if isinstance(key, str):
         if key not in (names or ()):

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from numbers import Real
 from typing import NamedTuple
 
 import jax
@@ -56,9 +57,9 @@ class Limits:
     groups: Array | None = None  # [groups, features]: those that may meet on a path
     node_share: Array | None = None  # of the features, for each node
     depth: Array | None = None  # if `sizes` has room for more; only a CPU heeds it
+    is_usable: Array | None = None  # [features]: those that vary, if some are drawn
     # The rest differs from tree to tree.
     seed: Array | None = None  # for the nodes' draws
-    is_usable: Array | None = None  # [features]
     luck: Array | None = None  # see `Search`
     # For each column after the features, the feature that it stands for.
     stand_ins: tuple[int, ...] = static(default=())
@@ -66,7 +67,7 @@ class Limits:
     def status(self) -> Status:
         rows, share = self.min_rows, self.node_share
         return first_fault(
-            flag(Fault.MIN_CHILD_ROWS, rows is not None and ~((rows >= 0) & (rows < jnp.inf))),
+            flag(Fault.MIN_CHILD_ROWS, rows is not None and ~((rows >= 0) & (rows % 1 == 0))),
             flag(Fault.COLSAMPLE_NODE, share is not None and ~((share > 0) & (share <= 1))),
         )
 
@@ -80,8 +81,15 @@ class Limits:
         return np.r_[: columns - len(self.stand_ins), self.stand_ins].astype(np.int32)
 
 
+def first_share(is_open: Array, order: Array, share: Array) -> Array:
+    """That share of the open features, and at least one."""
+    order = jnp.where(is_open, order, order.max())
+    wanted = jnp.maximum(1, jnp.round(share * is_open.sum().astype(share.dtype))).astype(jnp.int32)
+    return is_open & (order <= jnp.sort(order)[wanted - 1])
+
+
 def read_share(share: ArrayLike, name: str) -> Array | None:
-    return None if isinstance(share, int | float) and share == 1 else scalar(share, name)
+    return None if isinstance(share, Real) and share == 1 else scalar(share, name)
 
 
 def read_key(key: object, **shares: Array | None) -> Array | None:
@@ -92,7 +100,8 @@ def read_key(key: object, **shares: Array | None) -> Array | None:
         raise ValueError(f"`{names[0]}` needs `key=`, such as `jax.random.key(0)`.")
     if not isinstance(key, int | np.integer | np.ndarray | jax.Array):
         raise TypeError(f"`key` must be a JAX key or an integer seed, not {key!r}.")
-    return jax.random.key(key) if isinstance(key, int | np.integer) else jnp.asarray(key)
+    is_seed = not np.ndim(key) and jnp.issubdtype(getattr(key, "dtype", int), np.integer)
+    return jax.random.key(key) if is_seed else jnp.asarray(key)
 
 
 def _read_sizes(max_depth: int | None, max_leaves: int | None, rows: int) -> Sizes:
@@ -108,7 +117,8 @@ def _read_sizes(max_depth: int | None, max_leaves: int | None, rows: int) -> Siz
 
 def _read_groups(interactions: Interactions | None, schema: Schema) -> Array | None:
     def is_list(value: object) -> bool:
-        return isinstance(value, Iterable) and not isinstance(value, str | dict)
+        is_iterable = isinstance(value, Iterable) and getattr(value, "ndim", 1) > 0
+        return is_iterable and not isinstance(value, str | dict)
 
     if interactions is None:
         return None
@@ -128,7 +138,7 @@ def _read_groups(interactions: Interactions | None, schema: Schema) -> Array | N
 def read_limits(
     data: BinnedData, channels: Channels, max_depth: int | None, max_leaves: int | None,
     min_child_rows: ArrayLike, monotone: Monotone | None, interactions: Interactions | None,
-    colsample_node: ArrayLike,
+    colsample_node: ArrayLike, *, draws_for_trees: bool = False,
 ) -> Limits:  # fmt: skip
     sizes = _read_sizes(max_depth, max_leaves, len(data))
     counts_rows = not (isinstance(min_child_rows, int) and min_child_rows in (0, 1))
@@ -144,10 +154,12 @@ def read_limits(
         f"The histograms for {shape}, {data.layout.size} bins and {channels.outputs} outputs",
         f"Lower `{option}` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
     )
+    node_share = read_share(colsample_node, "colsample_node")
     return Limits(
         sizes,
         scalar(min_child_rows, "min_child_rows") if counts_rows else None,
         read_monotone(monotone, data.schema, channels.is_full),
         _read_groups(interactions, data.schema),
-        read_share(colsample_node, "colsample_node"),
+        node_share,
+        is_usable=data.varying() if draws_for_trees or node_share is not None else None,
     )

@@ -11,7 +11,7 @@ from jaxobj._core.arrays import mixed
 from jaxobj.kernels.base import Choice
 from jaxobj.splits.newton import Bounds
 from jaxobj.splits.scan import Search
-from jaxobj.trees.limits import Limits
+from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.monotone import child_bounds, unbounded
 
 
@@ -65,8 +65,5 @@ class Lineage(NamedTuple):
 
 
 def _draw(is_open: Array, mark: Array, share: Array) -> Array:
-    """That share of the open features, and at least one."""
     chance = mixed(mark ^ mixed(jnp.arange(1, len(is_open) + 1, dtype=jnp.uint32)))
-    chance = jnp.where(is_open, chance, ~jnp.uint32(0))
-    wanted = jnp.maximum(1, jnp.round(share * is_open.sum().astype(share.dtype))).astype(jnp.int32)
-    return is_open & (chance <= jnp.sort(chance)[wanted - 1])
+    return first_share(is_open, chance, share)

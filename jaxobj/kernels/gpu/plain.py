@@ -22,6 +22,7 @@ _CHUNK = 2**27  # cells at a time, which keeps indices within 32 bits
 # Atomic adds are spread over copies of a small histogram, so that they rarely collide.
 _COPIES, _COPIED_SUMS = 256, 2**22
 _UNROLLED = 32  # steps of a loop in one kernel
+_LEVELS_A_KERNEL = 6  # of a walk; each one more may take four times as long to compile
 _SORTED_ALONE = 2**17  # XLA has a radix sort for one long array, but not for a few
 
 
@@ -113,7 +114,8 @@ class GpuKernel(XlaKernel):
                 value = values.ravel()[start + whole.feature[node]]
                 return whole.left[node] + ~goes_left(whole, node, value)
 
-            node = self.repeat(depth, step, node)
+            run = functools.partial(self.repeat, min(depth, _LEVELS_A_KERNEL), step)
+            node = lax.fori_loop(0, -(-depth // _LEVELS_A_KERNEL), lambda _, own: run(own), node)
             return jnp.where(is_used[None, :, None], whole.value[node], 0).sum(1)
 
         most = min(WALKED_TOGETHER // (count * outputs), _CHUNK // values.shape[1])
