@@ -7,12 +7,13 @@ and would compile again for the same `lambda` typed twice.
 import dataclasses
 import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxobj._core.programs import drop_programs
 from jaxobj._core.types import PyTree
@@ -22,7 +23,8 @@ T = TypeVar("T")
 
 _MOST_REMEMBERED = 64
 # JAX keeps traces of what a loss gives to `cond`, `scan` or `jit`, but only for the same era.
-_era = jax.make_user_context()
+_era, _eras = jax.make_user_context(), itertools.count(1)
+_MOST_ERAS = 256  # each leaves a fraction of a megabyte in those caches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,29 @@ def _steps(closed: Any) -> Iterator[object]:
     yield operands(jaxpr.outvars)
 
 
-def _trace(probe: Callable[..., object], *arguments: PyTree) -> _Trace:
-    with _era(era := object()):
-        jaxpr = jax.make_jaxpr(lambda *own: (probe(*own), None))(*arguments)
+def _may_be_old(jaxpr: Any) -> bool:
+    """Whether JAX may have taken the trace of some of the user's code from its caches."""
+
+    def is_fresh(name: str, inner: Any) -> bool:
+        is_jaxs = name == "jit" and str(inner.debug_info.func_filename).startswith(jax.__path__[0])
+        return is_jaxs or (name.startswith("custom_") and not _may_be_old(inner))
+
+    steps = jaxpr.eqns
+    return not all(
+        is_fresh(x.primitive.name, own) for x in steps for own in jaxprs_in_params(x.params)
+    )
+
+
+def _trace(has_branches: bool, probe: Callable[..., object], *arguments: PyTree) -> _Trace:
+    def in_era(era: int | None) -> Any:
+        with _era(era):
+            return jax.make_jaxpr(lambda *own: (probe(*own), None))(*arguments)  # a new function
+
+    era = None
+    if has_branches or _may_be_old(jaxpr := in_era(era)):
+        if (era := next(_eras)) % _MOST_ERAS == 0:
+            jax.clear_caches()
+        jaxpr = in_era(era)
     steps = [[(x.shape, x.dtype) for x in jaxpr.out_avals], *_steps(jaxpr)]
     return _Trace(hashlib.sha256(repr(steps).encode()).hexdigest(), steps, era)
 
@@ -115,14 +137,14 @@ def identified(
         _remembered.clear()
         drop_programs()
     if seen.state is None:
-        trace = _trace(use, owner, *arguments)
+        trace = _trace(seen.has_branches, use, owner, *arguments)
     else:
         kinds = [(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
         key: Any = probe, seen.state, structure, *kinds, *options.values()
         if (found := _remembered.get(key)) is None:
             if len(_remembered) >= _MOST_REMEMBERED:
                 _remembered.clear()
-            found = _remembered[key] = _trace(use, owner, *arguments), seen.named
+            found = _remembered[key] = _trace(seen.has_branches, use, owner, *arguments), seen.named
         trace = found[0]
     known = {name: _Known(trace, function) for name, function in functions.items()}
     return kind(**fields | known)

@@ -19,6 +19,7 @@ _READS_ELSEWHERE = {
     "__dict__", "__import__", "attrgetter", "eval", "exec", "getattr", "globals", "load", "loadtxt",
     "open", "random", "vars",
 }  # fmt: skip
+_BRANCHES = {"cond", "piecewise", "switch"}
 _PLAIN = {bool, bytes, dict, float, int, list, str, tuple, type(None)}
 _MOST_BYTES = 2**16  # arrays apart; with more, tracing is quicker
 _INSTALLED = sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")
@@ -29,6 +30,7 @@ class Snapshot(NamedTuple):
     state: bytes | None  # None if there is no telling
     named: object  # what to keep for as long as `state` is
     has_edited_array: bool  # whether one has changed in place since it was last seen
+    has_branches: bool  # JAX keeps their traces, and `vmap` leaves no sign of that
 
 
 def is_from_a_library(value: object) -> bool:
@@ -139,4 +141,5 @@ def snapshot(value: object) -> Snapshot:
     except Exception:  # looking at an object may run any code
         file.is_whole = False
     is_whole = file.is_whole and _READS_ELSEWHERE.isdisjoint(pickler.names)
-    return Snapshot(bytes(file) if is_whole else None, pickler.named, pickler.has_edited_array)
+    state, has_branches = bytes(file) if is_whole else None, not _BRANCHES.isdisjoint(pickler.names)
+    return Snapshot(state, pickler.named, pickler.has_edited_array, has_branches)
