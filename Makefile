@@ -1,4 +1,4 @@
-# Each target sets up its own environment. Choose the interpreter with `make test PYTHON=python3.13`.
+# Each target sets up its own environment. Choose the interpreter with `make test PYTHON=python3.15`.
 # With LOWEST=1, `make test` uses the oldest release that pyproject.toml allows of each dependency.
 PYTHON ?= python3
 WORKERS ?= auto
@@ -26,7 +26,7 @@ bench: $(VENV)/.bench
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(SUITES)
 
-# These need no card. They need Linux and, from JAX 0.11 on, Python 3.12 or later.
+# These need no card. They need Linux.
 gpu-check: $(GPU_VENV)/.ready
 	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/pytest $(or $(TESTS),tests/gpu)
 

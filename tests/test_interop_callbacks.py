@@ -2,7 +2,6 @@
 
 import pickle
 
-import catboost
 import lightgbm
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from test_interop_hosts import (
     WEIGHT,
     X,
     Y,
+    catboost,
     pinball,
     squared,
     train,

@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 
-import catboost
 import jax
 import jax.numpy as jnp
 import lightgbm
@@ -15,6 +14,8 @@ import xgboost
 
 import jaxobj
 from jaxobj import interop, losses
+
+catboost = pytest.importorskip("catboost")  # it has no build for Python 3.15
 
 ROWS, ROUNDS = 1500, 12
 _rng = np.random.default_rng(0)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,6 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxobj._core.types import PyTree
-
-S = TypeVar("S")
-T = TypeVar("T")
 
 
 @custom_vmap
@@ -27,7 +23,7 @@ def _across_the_batch(
     return _in_any_member(condition.any()), False
 
 
-def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
+def only_if[T](condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     """Like `lax.cond`, but under `vmap` it runs `compute` only if some member needs it."""
 
     def chosen(result: T) -> T:  # both branches select, so `shard_map` gives them the same type
@@ -36,17 +32,17 @@ def only_if(condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     return lax.cond(_in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
 
 
-def take(arrays: T, start: Array | int, count: int) -> T:
+def take[T](arrays: T, start: Array | int, count: int) -> T:
     return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, count), arrays)
 
 
-def put(arrays: T, values: T, start: Array | int) -> T:
+def put[T](arrays: T, values: T, start: Array | int) -> T:
     return jax.tree.map(
         lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), arrays, values
     )
 
 
-def in_groups(function: Callable[[S], T], arrays: S, most: int) -> T:
+def in_groups[S, T](function: Callable[[S], T], arrays: S, most: int) -> T:
     """`function` of at most `most` entries at a time, along the first axis, in and out.
 
     The groups are equal, so it is compiled once. The last overlaps the one before.
@@ -70,13 +66,13 @@ def in_groups(function: Callable[[S], T], arrays: S, most: int) -> T:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def with_tangent_of(function: Callable[..., T], value: T, *arguments: PyTree) -> T:
+def with_tangent_of[T](function: Callable[..., T], value: T, *arguments: PyTree) -> T:
     """`value`, differentiated as `function(*arguments)`, which runs only under `grad`."""
     return value
 
 
 @with_tangent_of.defjvp
-def _tangent(
+def _tangent[T](
     function: Callable[..., T], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
 ) -> tuple[T, T]:
     return with_tangent_of(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]

@@ -1,7 +1,6 @@
 """Rounding shapes up, so that similar data shares a compiled program."""
 
 import collections
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,6 @@ from jax import Array
 from jaxobj._core.arrays import float_type
 from jaxobj._core.programs import program
 from jaxobj._core.types import PyTree
-
-T = TypeVar("T")
 
 _LEAST_ROWS = 256
 _MOST_ROWS, _MOST_CELLS = 2**17, 2**25  # with more, padding slows a fit by more than it may save
@@ -44,7 +41,7 @@ def _on_a_card(array: Array, size: int, axis: int) -> Array:
     return jnp.pad(array, _widths(array, size, axis), "edge")
 
 
-def padded(arrays: T, size: int, axis: int = 0) -> T:
+def padded[T](arrays: T, size: int, axis: int = 0) -> T:
     """Known arrays, with their last entry repeated. On a CPU this compiles nothing."""
 
     def pad(array: Array | np.ndarray) -> Array | np.ndarray:

@@ -6,12 +6,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 @functools.cache
@@ -40,7 +37,7 @@ def _unset(flag: Any) -> Iterator[None]:
         flag.set_local(previous)
 
 
-def allows_nan(function: Callable[P, T]) -> Callable[P, T]:
+def allows_nan[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Hide a function from `jax.debug_nans` and `debug_infs`: its results use both as markers."""
 
     @functools.wraps(function)

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ from jax.typing import ArrayLike
 from jaxobj._core.control import only_if
 from jaxobj._core.pytree import is_traced, pytree
 from jaxobj._core.types import PyTree
-
-T = TypeVar("T")
 
 
 class Fault(enum.Enum):
@@ -106,7 +103,7 @@ class Status:
                 message = f"Member {member} of the batch: {message}"
             raise (FloatingPointError if fault is Fault.DIVERGED else ValueError)(message)
 
-    def poison(self, result: T) -> T:
+    def poison[T](self, result: T) -> T:
         """`result`, with NaN for every float if there was a fault."""
 
         def spoil(leaf: Array) -> Array:
@@ -160,7 +157,7 @@ def raise_if_known(status: Status) -> None:
         status.check()
 
 
-def settle(result: T, status: Status) -> T:
+def settle[T](result: T, status: Status) -> T:
     """For a result that has no room for a status: raise in an eager call, and else poison it."""
     raise_if_known(status)
     return status.poison(result) if is_traced(status) else result

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ from jaxobj.steps.rule import STEPS
 from jaxobj.trees.predict import Walk, predict_rows
 from jaxobj.trees.tree import Tree
 
-T = TypeVar("T")
 # What prediction needs of a model: its objective, intercept, trees, status and number of rounds.
 _Parts = tuple[Objective | None, Array, Tree, Status, Array]
 
@@ -138,7 +137,7 @@ class Ensemble:
             )
 
     @any_mesh
-    def _predict(
+    def _predict[T](
         self,
         function: Callable[[_Parts, Walk, Array | None], T],
         X: Numbers | BinnedData,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +43,6 @@ from jaxobj.trees.predict import read_rows_to_predict
 
 MAX_ROUNDS = 10**7
 _EARLIER_BYTES = 2**21  # of room for a warm start's trees, so that a loop of them compiles once
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _Request(NamedTuple):
@@ -132,7 +129,7 @@ def _read(
     return _Request(problem, rounds, init, values, data.schema, progress)
 
 
-def _with_arguments_of(
+def _with_arguments_of[**P, T](
     read: Callable[P, _Request],
 ) -> Callable[[Callable[[_Request], T]], Callable[P, T]]:
     """Give a function of a request the signature of what reads one, which is so written once."""

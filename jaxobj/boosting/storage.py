@@ -119,7 +119,7 @@ def _read_schema(fields: dict[str, Any]) -> Schema:
     flags = tuple(map(bool, fields["categorical"]))
     schema = Schema(names, flags, levels, tuple(fields["origins"]), kinds)
     hash(schema)
-    _require(set(kinds or ()) <= set(get_args(Kind)), "a column's kind is unknown")
+    _require(set(kinds or ()) <= set(get_args(Kind.__value__)), "a column's kind is unknown")
     sizes = {len(own) for own in (names, flags, levels, schema.origins, kinds) if own is not None}
     _require(
         len(sizes) == 1 and np.isfinite(np.asarray(schema.origins, float)), "the columns disagree"

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,8 +27,6 @@ from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
 from jaxobj.kernels.base import Block, Codes, Kernel, Layout
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_on
-
-T = TypeVar("T")
 
 _Bins = tuple[Array, Array | None]  # the thresholds, and the counts of categories
 _ROW_AXES = Codes._make([0, 1, None])
@@ -304,7 +302,7 @@ def _with_bad_codes(status: Status, is_bad: Array) -> Status:
     return first_fault(status, flag_rows(Fault.CATEGORY, is_bad))
 
 
-def _if_possible_now(function: Callable[..., T], *arguments: PyTree) -> T:
+def _if_possible_now[T](function: Callable[..., T], *arguments: PyTree) -> T:
     """Known arguments give a known result, even inside a trace.
 
     `jax.ensure_compile_time_eval` would also put constants as long as the rows into the program.

@@ -6,7 +6,7 @@ import decimal
 import functools
 import numbers
 import unicodedata
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jaxobj.data.kinds import TIMES, Kind, as_number, in_words, kind_of, mismatc
 from jaxobj.data.schema import MAX_CATEGORIES
 from jaxobj.data.text import has_digits, parse_date
 
-Levels: TypeAlias = tuple[Category, ...]
+type Levels = tuple[Category, ...]
 
 
 def _rounded(number: float) -> float:

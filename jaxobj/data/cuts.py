@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import TypeVar
 
 import jax.numpy as jnp
 import joblib
@@ -16,12 +15,11 @@ from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.xla import listed
 
-A = TypeVar("A", np.ndarray, Array)
 _SUMMARY_SIZE = 2**14  # values that a device offers the others, for each feature
 _CELLS_AT_A_TIME = 2**24
 
 
-def between(xp: ModuleType, lower: A, upper: A) -> A:
+def between[A: (np.ndarray, Array)](xp: ModuleType, lower: A, upper: A) -> A:
     """A threshold with `lower < threshold <= upper`: the midpoint, unless that rounds down."""
     middle = lower / 2 + upper / 2
     return xp.where(middle > lower, middle, upper)
@@ -46,7 +44,7 @@ def _share(xp: ModuleType, mass: EitherArray, bins: int) -> EitherArray:
     return state[1]
 
 
-def _bin_starts(xp: ModuleType, before: A, bins: int) -> A:
+def _bin_starts[A: (np.ndarray, Array)](xp: ModuleType, before: A, bins: int) -> A:
     """Where each of `bins` bins starts among distinct values, given the mass `before` each.
 
     Bins hold equal mass. A value heavier than that counts for just one bin, which leaves the
@@ -63,7 +61,9 @@ def _bin_starts(xp: ModuleType, before: A, bins: int) -> A:
     return xp.minimum(starts, len(mass))
 
 
-def _thresholds(xp: ModuleType, value_at: Callable[[A], A], before: A, max_bins: int) -> A:
+def _thresholds[A: (np.ndarray, Array)](
+    xp: ModuleType, value_at: Callable[[A], A], before: A, max_bins: int
+) -> A:
     """The lower edge of bins 1, 2, …, padded with NaN to `max_bins`. Bin 0 is for missing values.
 
     `value_at(i)` is the i-th distinct value, or NaN past the last.

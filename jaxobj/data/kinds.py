@@ -2,11 +2,11 @@
 
 import datetime
 import numbers
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 
-Kind: TypeAlias = Literal[
+type Kind = Literal[
     "number",
     "datetime",
     "zoned",

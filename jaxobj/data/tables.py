@@ -1,7 +1,6 @@
 """pandas, Polars and PyArrow tables as a matrix of numbers."""
 
 import dataclasses
-from typing import TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -22,7 +21,7 @@ from jaxobj.data.kinds import Kind, kind_of
 from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.data.text import are_seasons, require_labels
 
-Table: TypeAlias = nw.DataFrame
+type Table = nw.DataFrame
 
 
 def as_table(X: object, name: str = "X") -> Table | None:

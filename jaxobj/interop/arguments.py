@@ -1,7 +1,7 @@
 """The arguments of a `train_…` function, in the forms that hosts take."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +9,8 @@ import numpy as np
 from jaxobj._core.arrays import floats
 from jaxobj._core.types import Numbers
 
-T = TypeVar("T")
 
-
-def host_array(value: T) -> T | np.ndarray:
+def host_array[T](value: T) -> T | np.ndarray:
     """Hosts read NumPy arrays and tables, but not JAX arrays or lists."""
     return np.asarray(value) if isinstance(value, jax.Array | list | tuple) else value
 

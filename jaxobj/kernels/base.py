@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-S = TypeVar("S")
-T = TypeVar("T")
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
 Stats = tuple[Array, ...]  # `[rows, columns]`: gradients, Hessians and perhaps 1 for each row
@@ -218,11 +216,11 @@ class Kernel(abc.ABC):
     # Whether each level of a tree is compiled by itself, with a place for every node it may have.
     unrolls_levels: ClassVar[bool]
 
-    def across_devices(self, sums: T) -> T:
+    def across_devices[T](self, sums: T) -> T:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)
 
     @abc.abstractmethod
-    def map(self, function: Callable[["Kernel", S], T], arrays: S, most: int) -> T:
+    def map[S, T](self, function: Callable[["Kernel", S], T], arrays: S, most: int) -> T:
         """`function` of each entry along the first axis, with at `most` so many under way."""
 
     @abc.abstractmethod

@@ -9,7 +9,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,6 @@ from jaxobj.kernels.gpu.cuda import CudaKernel, can_run, has_card
 from jaxobj.kernels.gpu.plain import GpuKernel, TangentKernel
 from jaxobj.kernels.sharding import RowShards
 
-T = TypeVar("T")
 _Shapes = tuple[jax.core.ShapedArray, ...]
 
 _KERNELS = ("auto", "numba", "cuda", "xla", "gpu")
@@ -186,7 +185,7 @@ def _bind_jvp(
     return _bind(call, *primals), tangent
 
 
-def on_kernel(
+def on_kernel[T](
     function: Callable[..., T],
     *arguments: PyTree,
     shards: RowShards | None = None,

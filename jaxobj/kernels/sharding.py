@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from typing import Any, NamedTuple, cast, overload
 
 import jax
 from jax import Array
@@ -15,9 +15,6 @@ from jaxobj._core.process import allows_nan, refuse_forked_child
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.kernels.base import MeshAxis
-
-F = TypeVar("F", bound=Callable[..., object])
-T = TypeVar("T")
 
 
 class RowShards(NamedTuple):
@@ -34,7 +31,7 @@ class RowShards(NamedTuple):
     def spec(self, row_axis: int | None) -> PartitionSpec:
         return PartitionSpec() if row_axis is None else PartitionSpec(*[None] * row_axis, self.axis)
 
-    def map(
+    def map[T](
         self, function: Callable[..., T], in_rows: PyTree, out_rows: PyTree
     ) -> Callable[..., T]:
         """Run `function` on each device's own rows."""
@@ -96,7 +93,7 @@ def _retyped(
     return array
 
 
-def any_mesh(function: F, *, has_markers: bool = True) -> F:
+def any_mesh[F: Callable[..., object]](function: F, *, has_markers: bool = True) -> F:
     """Let a public function take arrays on explicit mesh axes, as `jax.make_mesh` gives.
 
     Inside, the axes are automatic, so that the compiler places what lies between the kernels.

@@ -1,7 +1,6 @@
 """The compiled programs behind an objective's methods. Each also reports what was wrong."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 from jax import Array
@@ -17,8 +16,7 @@ from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.steps.learners import for_learners, look_for_learners
 
-T = TypeVar("T")
-Stage = Callable[[RowLoss, Array, Rows], tuple[T, Status]]
+type Stage[T] = Callable[[RowLoss, Array, Rows], tuple[T, Status]]
 
 
 def derivative_status(*results: Array) -> Status:
@@ -26,7 +24,7 @@ def derivative_status(*results: Array) -> Status:
 
 
 @program(static_argnums=0, most=2 * LARGE)
-def run(stage: Stage[T], objective: RowLoss, margin: Array, rows: Rows) -> tuple[T, Status]:
+def run[T](stage: Stage[T], objective: RowLoss, margin: Array, rows: Rows) -> tuple[T, Status]:
     rows, row_status = objective.screen(rows, margin.shape[1:])
     margin_status = flag_non_finite(Fault.MARGIN, rows.weighted(margin))
     result, own_status = stage(objective, rows.shifted(margin), rows)

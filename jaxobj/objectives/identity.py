@@ -9,7 +9,7 @@ import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +18,6 @@ from jax.extend.core import Literal, jaxprs_in_params
 from jaxobj._core.programs import drop_programs
 from jaxobj._core.types import PyTree
 from jaxobj.objectives.snapshot import is_from_a_library, snapshot
-
-T = TypeVar("T")
 
 _MOST_REMEMBERED = 64
 # JAX keeps traces of what a loss gives to `cond`, `scan` or `jit`, but only for the same era.
@@ -117,7 +115,7 @@ def _trace(has_branches: bool, probe: Callable[..., object], *arguments: PyTree)
     return _Trace(hashlib.sha256(repr(steps).encode()).hexdigest(), steps, era)
 
 
-def identified(
+def identified[T](
     owner: T, probe: Callable[..., object], *arguments: PyTree, **options: Hashable
 ) -> T:
     """A copy of a dataclass, for one call of a program that uses its functions as `probe` does.

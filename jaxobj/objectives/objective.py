@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from jaxobj.objectives import checked, parameters
 from jaxobj.objectives.pickling import by_name, name_through_owner
 from jaxobj.objectives.report import Report, report_on
 from jaxobj.objectives.rowwise import RowLoss
-
-T = TypeVar("T")
 
 MAX_OUTPUTS = 10_000
 _OPTIONS = ("outputs", "hessian", "link", "start", "labels")
@@ -171,7 +169,7 @@ class Objective(RowLoss):
         return dataclasses.replace(rows, offset=read_offset(offset, len(rows), "y", shape)), shape
 
     @functools.partial(any_mesh, has_markers=False)  # so `jax.debug_nans` sees into the loss
-    def _run(
+    def _run[T](
         self,
         stage: checked.Stage[T],
         given: Numbers,

@@ -5,7 +5,6 @@ import inspect
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +12,6 @@ import numpy as np
 
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import Parameter
-
-T = TypeVar("T")
 
 # A clear word decides by itself. A short one needs the other argument to agree.
 _NAMES = (
@@ -25,7 +22,7 @@ _NAMES = (
 )
 
 
-def unwrap_partial(function: Callable[..., T]) -> tuple[Callable[..., T], dict[str, Parameter]]:
+def unwrap_partial[T](function: Callable[..., T]) -> tuple[Callable[..., T], dict[str, Parameter]]:
     """A keyword `partial` as its function and keywords, so that a fresh one does not recompile."""
     if isinstance(function, functools.partial) and not function.args:
         return function.func, dict(function.keywords)
@@ -79,7 +76,9 @@ def is_dynamic(value: object) -> bool:
     )
 
 
-def call_with(function: Callable[..., T], *arguments: object, available: Mapping[str, object]) -> T:
+def call_with[T](
+    function: Callable[..., T], *arguments: object, available: Mapping[str, object]
+) -> T:
     """Call `function`, adding whichever `available` values it names as keyword-only arguments."""
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -1,7 +1,6 @@
 """The search between every two distinct values, for given nodes."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jaxobj.splits.candidates import (
 from jaxobj.splits.scan import Candidates, Search
 from jaxobj.splits.stats import Channels
 
-T = TypeVar("T")
 _SORTED_TOGETHER = 2**21  # cells
 
 
@@ -24,7 +22,7 @@ def footprint(X: Array, nodes: int, channels: Channels) -> int:
     return footprints.of_sorting(cells, channels.size) + 16 * nodes * X.size
 
 
-def _each_group(
+def _each_group[T](
     kernel: Kernel,
     X: Array,
     stats: Stats,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, overload
+from typing import Any, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +23,6 @@ from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.trees.soundness import poisoned
 
-S = TypeVar("S")
-T = TypeVar("T")
 _BATCH_CELLS = 2**22
 
 
@@ -76,7 +74,7 @@ def walk(
 
 
 @program(static_argnames=("function", "shards", "is_sound"), most=SMALL)
-def _apply(
+def _apply[S, T](
     function: Callable[[S, Walk, Array | None], T],
     owner: S,
     values: Array | BinnedData,
@@ -116,7 +114,7 @@ def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> EitherArray |
     return match_features(X, trees.schema)
 
 
-def predict_rows(
+def predict_rows[S, T](
     function: Callable[[S, Walk, Array | None], T],
     owner: S,
     X: Numbers | BinnedData,

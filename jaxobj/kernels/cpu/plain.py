@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,8 +11,6 @@ from jaxobj._core.pytree import pytree
 from jaxobj.kernels.base import Codes, Histograms, Index, Kernel, Layout, Level, Shape, Stats
 from jaxobj.kernels.xla import Blocks, XlaHistograms, XlaKernel, add_rows, listed
 
-S = TypeVar("S")
-T = TypeVar("T")
 _CHUNK = 2**14  # cells in one scatter, so that they stay in the cache
 _SCANNED_TOGETHER = 2**16  # sums, likewise
 
@@ -26,7 +24,7 @@ class CpuKernel(XlaKernel):
 
     unrolls_levels: ClassVar[bool] = False
 
-    def map(self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
+    def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
         return lax.map(functools.partial(function, self), arrays)
 
     def nodes_at_a_time(self, width: int, sums: int) -> int:

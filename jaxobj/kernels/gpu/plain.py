@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
 from jaxobj.kernels.gpu.launch import MAX_MEMBERS
 from jaxobj.kernels.xla import XlaKernel, add_rows, goes_left
 
-S = TypeVar("S")
-T = TypeVar("T")
 _CHUNK = 2**27  # cells at a time, which keeps indices within 32 bits
 # Atomic adds are spread over copies of a small histogram, so that they rarely collide.
 _COPIES, _COPIED_SUMS = 256, 2**22
@@ -41,7 +39,7 @@ class GpuKernel(XlaKernel):
 
     unrolls_levels: ClassVar[bool] = True
 
-    def map(self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
+    def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
         def group(own: S) -> T:
             members = self.members * len(jax.tree.leaves(own)[0])
             kernel = dataclasses.replace(self, members=members)

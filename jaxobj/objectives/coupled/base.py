@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jaxobj.kernels.sharding import row_shards
 from jaxobj.objectives.checked import Stage
 from jaxobj.objectives.objective import Objective, objective
 from jaxobj.steps.apart import Apart
-
-T = TypeVar("T")
 
 _SHARDED = (
     "This loss couples rows, so they cannot be sharded across devices. Gather them onto one, "
@@ -114,7 +112,7 @@ class Coupled(Objective):
             )
         return dict(y)
 
-    def _run(
+    def _run[T](
         self,
         stage: Stage[T],
         given: Numbers,
@@ -143,7 +141,7 @@ def _as_far_as_known(reach: Array, shift: Array, derivatives: tuple[Array, Array
     return jnp.where(is_known, g * shift + h * shift**2 / 2, jnp.nan)
 
 
-def take(columns: T, index: EitherArray) -> T:
+def take[T](columns: T, index: EitherArray) -> T:
     """The rows `index` of each array."""
 
     def look_up(column: Array) -> Array:
@@ -161,7 +159,7 @@ def require_flat(column: object, name: str) -> None:
         raise ValueError(f"`y[{name!r}]` must hold one value for each row, not shape {shape}.")
 
 
-def remembered(arrange: Callable[[np.ndarray], T]) -> Callable[[np.ndarray], T]:
+def remembered[T](arrange: Callable[[np.ndarray], T]) -> Callable[[np.ndarray], T]:
     """Keep the last two results on the device: a training loop passes the same rows every round.
 
     Columns are compared by value, since the caller may have changed one in place.

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,6 @@ from jaxobj.objectives.coupled import ndcg as dcg
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.objectives.objective import Objective
 
-T = TypeVar("T")
 _NEAR = 0.01  # LambdaRank divides by this plus the gap in margins, to favour close pairs
 
 
@@ -44,7 +43,7 @@ class Pairwise(Ranking):
         rows = Row(queries.margin, queries.label, weight, queries.places)
         return rows, rows
 
-    def _over_leaders(self, queries: Queries, add: Callable[[T, Row, Row], T], totals: T) -> T:
+    def _over_leaders[T](self, queries: Queries, add: Callable[[T, Row, Row], T], totals: T) -> T:
         rows, leaders = self.line_up(queries)
 
         @jax.checkpoint

@@ -1,7 +1,7 @@
 """Objectives that add up a loss for each query."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows, read_labels
 from jaxobj.objectives.coupled.base import Coupled, require_flat, take
 from jaxobj.objectives.coupled.groups import Block, Groups, read_groups
-
-T = TypeVar("T")
 
 
 class Queries(NamedTuple):
@@ -65,7 +63,7 @@ def _gather(margin: Array, rows: Any, block: Block) -> tuple[Queries, Array]:
     return queries._replace(margin=margin, where=weights > 0, weights=weights), mean
 
 
-def over_queries(function: Callable[[Queries], T], margin: Array, rows: Any) -> T:
+def over_queries[T](function: Callable[[Queries], T], margin: Array, rows: Any) -> T:
     """`function`'s value for each row, times its query's weight, in the rows' own order."""
 
     def run(block: Block) -> T:

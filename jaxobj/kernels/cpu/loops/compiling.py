@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from numba.extending import register_jitable
@@ -11,19 +11,18 @@ from jaxobj.kernels import formulae
 from jaxobj.kernels.cpu.loops import packs  # noqa: F401  (it teaches Numba `where` and `halved`)
 from jaxobj.kernels.cpu.operands import staggered
 
-F = TypeVar("F", bound=Callable[..., object])
 Buffer = np.ndarray[Any, Any]
 
 # Without its runtime, Numba counts no references to a slice.
 OPTIONS = dict(_nrt=False, error_model="numpy")
 
 
-def inner(function: F) -> F:
+def inner[F: Callable[..., object]](function: F) -> F:
     """A loop, or a function for loops to call."""
     return cast(F, register_jitable(**OPTIONS)(function))
 
 
-def small(function: F) -> F:
+def small[F: Callable[..., object]](function: F) -> F:
     """The same, for one that must be inlined."""
     return cast(F, register_jitable(**OPTIONS, forceinline=True)(function))
 
