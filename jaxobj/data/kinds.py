@@ -49,7 +49,7 @@ def as_number(value: Any) -> float:
     if isinstance(value, datetime.timedelta):
         return value // _MICROSECOND
     if isinstance(value, datetime.date | np.datetime64):
-        return int(np.datetime64(value, "us").astype(np.int64))
+        return int(np.array(value, "M8[us]").astype(np.int64))
     if isinstance(value, np.timedelta64):
         return int(value.astype("m8[us]").astype(np.int64))
     return float(value)
