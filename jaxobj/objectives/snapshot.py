@@ -39,7 +39,7 @@ def is_from_a_library(value: object) -> bool:
         return False
     module = name if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     # `functools.wraps` gives a user's function a library's names.
-    modules = module, getattr(value, "__globals__", {}).get("__name__", module)
+    modules = module, value.__globals__.get("__name__") if type(value) is FunctionType else module
     return (
         all(str(own).partition(".")[0] in _LIBRARIES for own in modules)
         and "<locals>" not in getattr(value, "__qualname__", "")
@@ -94,6 +94,13 @@ class _Pickler(pickle.Pickler):
             self.dump([vars(module).get(name) for module in self.modules for name in self.names])
 
     def persistent_id(self, value: object) -> object:
+        try:
+            return self.stand_in(value)
+        except Exception:  # looking at an object may run any code, and the walk must go on
+            self.file.is_whole = False
+            return id(value)
+
+    def stand_in(self, value: object) -> object:
         if type(value) in _PLAIN:
             return None
         if type(value) is np.ndarray and not value.dtype.hasobject:
