@@ -54,7 +54,7 @@ def by_xgboost(train, stop, X):
 def by_lightgbm(train, stop, X):
     model = lightgbm.LGBMRegressor(n_estimators=ROUNDS, verbose=-1, n_jobs=CORES)
     stopping = lightgbm.early_stopping(PATIENCE, verbose=False)
-    return model.fit(*train, eval_set=[stop], callbacks=[stopping]).predict(X)
+    return model.fit(*train, eval_X=stop[0], eval_y=stop[1], callbacks=[stopping]).predict(X)
 
 
 def by_catboost(train, stop, X):

@@ -33,7 +33,9 @@ def main():
     table("A round on one core and on two", "Work", "Library", *columns)
     cores = sorted(os.sched_getaffinity(0))
     for work, shape in SHAPES.items():
-        one, two = (a_round(cores[:count], *shape) for count in (1, 2))
+        # A shared host's speed drifts between processes, so they take turns and the best counts.
+        runs = [[a_round(cores[:count], *shape) for count in (1, 2)] for _ in range(2)]
+        one, two = ({k: min(x[k] for x in own) for k in own[0]} for own in zip(*runs, strict=True))
         for name in one:
             gain = one[name] / two[name]
             serial = min(1, max(0, 2 / gain - 1))
