@@ -16,6 +16,7 @@ SUITES = (
     "categories",
     "interop",
     "coupled",
+    "batch",
     "sweep",
 )
 

@@ -11,14 +11,17 @@ from jaxobj.boosting.model import Model, load
 from jaxobj.boosting.state import State, step
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.kernels.dispatch import use_kernel
+from jaxobj.objectives.coupled.batch import batchwise
 from jaxobj.objectives.coupled.lists import listwise
 from jaxobj.objectives.coupled.pairs import pairwise
 from jaxobj.objectives.objective import Objective, objective
+from jaxobj.splits.histograms import histograms
 from jaxobj.splits.search import Split, SplitGains, best_split, split_gains
 from jaxobj.textbook import compute_gradients, compute_leaf_weight, compute_split_gain
 from jaxobj.trees.grow import grow_tree
 from jaxobj.trees.tree import Tree
 
+__version__ = "0.1.0"
 __all__ = [
     "BinnedData",
     "History",
@@ -29,6 +32,7 @@ __all__ = [
     "State",
     "Status",
     "Tree",
+    "batchwise",
     "best_split",
     "bin_features",
     "compute_gradients",
@@ -36,6 +40,7 @@ __all__ = [
     "compute_split_gain",
     "fit",
     "grow_tree",
+    "histograms",
     "init",
     "listwise",
     "load",

@@ -15,8 +15,8 @@ from jaxobj._core.types import EitherArray, Labels, Numbers
 from jaxobj.boosting.model import Model
 from jaxobj.data.rows import Rows
 from jaxobj.losses import LossLike, as_objective
-from jaxobj.objectives.coupled.base import Coupled
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, unwrapped
+from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.search import SplitGains
 from jaxobj.steps.look import diagonal
 from jaxobj.trees.tree import Tree
@@ -57,12 +57,12 @@ def loss(
     several outputs, `output` moves, and the others stay at their best.
     """
     objective = as_objective(objective)
-    if isinstance(objective, Coupled):
+    if not (own := unwrapped(objective)).is_rowwise:
         raise ValueError(f"`{objective.name}` couples rows, so one row has no loss of its own.")
     is_one_column = not isinstance(y, dict | tuple)
     row = np.asarray(y)[None] if is_one_column else jax.tree.map(lambda x: np.asarray(x)[None], y)
-    rows, shape = objective.read(row, None, None)
-    known = objective.identified(rows, shape)
+    rows, shape = own.read(row, None, None)
+    known = own.identified(rows, shape)
     output = whole_number(output, "output", 0, int(np.prod(shape)) - 1)
     centre = _centre(objective, known, rows)
     if margins is None:
@@ -84,16 +84,16 @@ def loss(
 
 
 @program
-def _along(objective: Objective, margins: Array, row: Rows) -> tuple[Array, Array, Array]:
+def _along(objective: RowLoss, margins: Array, row: Rows) -> tuple[Array, Array, Array]:
     """One row's loss and derivatives at each of `margins`, finite or not."""
     rows = jax.tree.map(lambda x: x.repeat(len(margins), axis=0), row)
     return objective.evaluate(margins, rows)
 
 
-def _centre(objective: Objective, known: Objective, rows: Rows) -> np.ndarray:
+def _centre(objective: Objective, known: RowLoss, rows: Rows) -> np.ndarray:
     """The row's best margin; or the start, where the loss only levels off or falls for ever."""
     best = np.asarray(objective.intercept(rows.y))
-    start = np.asarray(objective.start_value(best.shape))
+    start = np.asarray(known.start_value(best.shape))
     beyond = np.diag(np.copysign(4 + abs(best) / 100, best - start).ravel())
     probes = best.ravel() + np.vstack([0 * best.ravel(), beyond])
     losses = _along(known, probes.reshape(-1, *best.shape), rows)[0]
@@ -196,12 +196,13 @@ def learning_curves(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     ax.plot(rounds, history.train, label="training")
     if history.validation is not None:
         best = int(model.best_round)
-        ax.plot(rounds, history.validation, label="validation")
+        for name, scores in (history.metrics or {"validation": history.validation}).items():
+            ax.plot(rounds, scores, label=_label(name))
         ax.axvline(best, color="0.5", linestyle=":", label=f"best round: {best}")
     ax.set(xlabel="round", ylabel="loss")
     locator: Any = ax.xaxis.get_major_locator()  # only some kinds of locator take `integer`
     locator.set_params(integer=True)
-    ax.legend()
+    ax.legend(handles=list(ax.lines))
     return ax
 
 

@@ -1,6 +1,7 @@
 """`fit` as scikit-learn estimators."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import jax
@@ -12,14 +13,13 @@ from jaxobj._core.extras import require
 from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers, PyTree
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import Model
-from jaxobj.boosting.validation import HeldOut
+from jaxobj.boosting.validation import HeldOut, Metrics
 from jaxobj.data.binning import bin_values
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.data.tables import as_table
 from jaxobj.losses import LossLike, as_objective, logistic, softmax
-from jaxobj.objectives.metric import Metric
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, unwrapped
 
 require("sklearn")
 
@@ -58,8 +58,9 @@ class _Boosted(BaseEstimator):
     monotone: Monotone | None = None
     interactions: Interactions | None = None
     categorical: Columns | None = None
-    metric: LossLike | Metric | None = None
+    metric: Metrics | None = None
     patience: int | None = None
+    learn: Sequence[str] | None = None
     random_state: int | np.random.RandomState | None = None
 
     def __sklearn_tags__(self) -> Tags:
@@ -99,7 +100,7 @@ class _Boosted(BaseEstimator):
         validation: HeldOut | None,
     ) -> Model:
         values, schema = learn_features(X, self.categorical, self.max_bins)
-        rows, _ = objective.read(y, weight, offset)
+        rows, _ = unwrapped(objective).read(y, weight, offset)
         require_rows(values, "X", len(rows), "y")
         weight = jax.device_get(rows.weight)
         if weight is not None and not weight.any():
@@ -245,7 +246,7 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
         objective = standard if self.objective is None else as_objective(self.objective)
         if objective.outputs is None and classes > 2:
             objective = objective.with_options(outputs=classes)
-        _, shape = objective.read(codes, None, None)
+        _, shape = unwrapped(objective).read(codes, None, None)
         if objective.link is None:
             objective = objective.with_options(link=(softmax if shape else logistic).link)
         predicted = jax.eval_shape(objective.prediction, np.zeros((1, *shape), np.float32))

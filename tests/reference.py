@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
+
+ROOT = Path(__file__).parent.parent
 
 
 def weight(g, h, reg_lambda=1.0, reg_alpha=0.0, max_delta_step=0.0):

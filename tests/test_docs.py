@@ -39,6 +39,13 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     assert all(f"docs/{page.name}" in PAGES[0].read_text() for page in PAGES[1:])
 
 
+def test_recipes_are_short():
+    blocks = re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M
+    )
+    assert 0 < max(block.count("\n") for block in blocks) < 25
+
+
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in jaxobj.__all__ if f"`{name}" not in text] == []

@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
 from jaxobj import losses
-from jaxobj.objectives.coupled.base import Coupled
 from jaxobj.objectives.metric import Metric
+from jaxobj.objectives.objective import unwrapped
 
 rng = np.random.default_rng(0)
 N = 24
@@ -103,7 +103,9 @@ CASES = [
 
 def test_every_row_wise_loss_is_covered():
     row_wise = {
-        name for name in losses.__all__ if not isinstance(getattr(losses, name), Coupled | Metric)
+        name
+        for name in losses.__all__
+        if not isinstance(own := getattr(losses, name), Metric) and unwrapped(own).is_rowwise
     }
     assert {case[0].name for case in CASES} == row_wise
 

@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxobj
 from jaxobj import losses
 from jaxobj.data.rows import Rows
+from jaxobj.objectives.objective import unwrapped
 from jaxobj.objectives.plugged import plugged
+from jaxobj.objectives.rowwise import RowLoss
 
 X, y = reference.table()
 EDGES = np.float32([0, -0.0, 1, -1, 1e-30, 88.7, 89, -87, -200, 3e38, np.inf, -np.inf, np.nan])
@@ -19,10 +21,10 @@ EDGES = np.float32([0, -0.0, 1, -1, 1e-30, 88.7, 89, -87, -200, 3e38, np.inf, -n
 
 def both_ways(loss, margin, labels):
     objective, rows = jaxobj.objective(loss), Rows(labels)
-    own = plugged(objective.identified(rows, ()), rows)
+    own = plugged(unwrapped(objective).identified(rows, ()), rows)
     assert own.function is plugged
-    evaluate = jax.jit(jaxobj.Objective.evaluate)
-    return [np.stack(evaluate(x, margin, rows)) for x in (own, objective)]
+    evaluate = jax.jit(RowLoss.evaluate)
+    return [np.stack(evaluate(x, margin, rows)) for x in (own, unwrapped(objective))]
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "log1p"])
@@ -98,5 +100,5 @@ def test_a_new_loss_or_depth_compiles_no_program(compilations):
     ],
 )
 def test_more_than_arithmetic_is_left_to_xla(loss):
-    objective = jaxobj.objective(loss).identified(Rows(y), ())
+    objective = unwrapped(jaxobj.objective(loss)).identified(Rows(y), ())
     assert plugged(objective, Rows(y)) is objective

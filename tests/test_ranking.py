@@ -12,6 +12,7 @@ from sklearn.metrics import ndcg_score
 
 import jaxobj
 from jaxobj.losses import lambdarank, listwise_softmax, ndcg, pairwise_logistic
+from jaxobj.objectives.objective import unwrapped
 
 SIZES = [1, 2, 3, 5, 9, 20]
 BUILT_IN = [pairwise_logistic, listwise_softmax, lambdarank]
@@ -117,7 +118,10 @@ def lambdas(margin, label, k):
 def test_lambdarank_matches_a_loop_over_ragged_queries(ragged):
     margin, y, _ = ragged
     margin = margin.round(1)  # ties, and both signs of 0
-    assert {block.axis for block in lambdarank.read(y, None, None)[0].layout.blocks} == {0, 1}
+    assert {block.axis for block in unwrapped(lambdarank).read(y, None, None)[0].layout.blocks} == {
+        0,
+        1,
+    }
     expected = np.zeros((2, len(margin)))
     for rows in queries(y):
         expected[:, rows] = lambdas(margin[rows], y["label"][rows], k=5)
@@ -204,7 +208,7 @@ def test_ids_of_any_kind_give_the_same_queries(case, rename):
 
 def test_one_large_query_does_not_pad_the_others():
     group = np.repeat(np.arange(20_001), [5000] + [1, 9] * 10_000)
-    rows, _ = lambdarank.read({"label": 0 * group, "group": group}, None, None)
+    rows, _ = unwrapped(lambdarank).read({"label": 0 * group, "group": group}, None, None)
     assert sum(block.index.size for block in rows.layout.blocks) < 1.5 * len(group)
 
 

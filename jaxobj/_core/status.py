@@ -42,6 +42,7 @@ class Fault(enum.Enum):
     )
     GRADIENT = "`gradient` is NaN or infinite in row {}."
     HESSIAN = "`hessian` is NaN or infinite in row {}."
+    STATS = "`stats` is NaN or infinite in row {}."
     OVERFLOW = "The gains overflow. Scale the labels or the loss down, or enable float64."
     NODE = "`node` must be below `num_nodes` (or negative, to skip a row), and is not in row {}."
     CATEGORY = (
@@ -75,6 +76,15 @@ class Fault(enum.Enum):
         "`metric` rises as the predictions improve, but lower counts as better, so `patience` "
         "would keep the worst model. Negate it: `lambda margin, y: -score(margin, y)`."
     )
+    UNWEIGHABLE = (
+        "This loss sorts, slices or scans its rows, so `sample_weight` has no one meaning in it. "
+        "Write it as `loss(margin, y, *, weights)`, and say there how they count."
+    )
+    RUNAWAY = (
+        "Of the parameters in `learn`, number {} by name runs away: the loss falls as far as it "
+        "goes, so the loss is no likelihood in it. Add the term that is missing, such as the log "
+        "of a scale, or take it out of `learn` and choose it on held-out rows."
+    )
     NO_ROOM = "There is room for only {} rounds. Pass a higher `rounds` to `init`."
 
 
@@ -91,6 +101,10 @@ class Status:
     @property
     def ok(self) -> Array:
         return self.code == 0
+
+    @property
+    def fault(self) -> Fault:
+        return _FAULTS[jax.device_get(self.code)]
 
     def check(self) -> None:
         """Raise the error that the same call would have raised outside a trace."""

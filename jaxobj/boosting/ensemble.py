@@ -1,5 +1,6 @@
 """Trees that add up to a margin: all of a model but its file and its export."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Self
@@ -10,22 +11,24 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import constant, member_index, whole_number
+from jaxobj._core.arrays import constant, floats, member_index, whole_number
+from jaxobj._core.identity import identified
 from jaxobj._core.process import allows_nan, refuse_forked_child
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
 from jaxobj._core.types import Numbers, PyTree, Selection
 from jaxobj.data.binning import BinnedData
+from jaxobj.data.features import as_rows
 from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh
-from jaxobj.objectives.identity import identified
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, unwrapped
+from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.steps.rule import STEPS
 from jaxobj.trees.predict import Walk, predict_rows
-from jaxobj.trees.tree import Tree
+from jaxobj.trees.tree import Tree, to_walk
 
 # What prediction needs of a model: its objective, intercept, trees, status and number of rounds.
-_Parts = tuple[Objective | None, Array, Tree, Status, Array]
+_Parts = tuple[RowLoss | None, Array, Tree, Status, Array]
 
 
 @pytree
@@ -35,6 +38,7 @@ class History:
     train: Array  # the mean loss
     validation: Array | None  # the metric, or the mean loss
     step: Array  # 0: Newton; 1: Newton, with uphill leaves refitted; 2: every leaf refitted
+    metrics: dict[str, Array] = dataclasses.field(default_factory=dict)  # if there were several
 
 
 @pytree
@@ -48,6 +52,7 @@ class Ensemble:
     best_round: Array  # how many trees scored best on the validation rows; else how many there are
     status: Status
     has_link: bool = static()
+    learnt: dict[str, Array] = dataclasses.field(default_factory=dict)  # the parameters in `learn`
 
     @property
     def rounds(self) -> int:
@@ -87,6 +92,11 @@ class Ensemble:
             )
         return self._predict(_prediction if self.has_link else _margin, X, offset, rounds)
 
+    def leaves(self, X: Numbers | BinnedData) -> Array:
+        """`[rows, trees]`: the leaf that each row reaches, as an index into each tree's nodes."""
+        self.require_single("leaves")
+        return self.trees.leaves(X).T
+
     def importances(self) -> Array:
         """Each feature's share of the gain of all splits."""
         refuse_forked_child()
@@ -111,7 +121,7 @@ class Ensemble:
         ]
         if np.ndim(self.best_round):
             parts.insert(0, f"a batch of {np.shape(self.best_round)}")
-        elif not is_traced(self) and self.rounds:
+        elif not is_traced(self) and self.rounds and not np.isnan(self.history.train[-1]):
             parts += [
                 f"step={self.step!r}",
                 f"training loss {self.history.train[self.rounds - 1]:.6g}",
@@ -152,16 +162,18 @@ class Ensemble:
                 self.rounds if rounds is None else rounds, "rounds", 0, len(self.history.train)
             )
             rounds = constant(min(wanted, self.rounds), np.int32)
-        reader = None
+        reader, (X, is_one_row) = None, as_rows(X, self.trees.schema)
         if offset is not None:
+            offset = floats(offset, "offset")[None] if is_one_row else offset
             reader = functools.partial(
                 read_offset, offset, reference="X", shape=self.intercept.shape
             )
         objective = None
-        if function is _prediction:
-            objective = identified(self.objective, _use_link, self.intercept)
-        owner = (objective, self.intercept, self.trees.to_walk(), self.status, rounds)
-        return predict_rows(function, owner, X, reader, self.trees)
+        if function is _prediction and self.objective:
+            objective = identified(unwrapped(self.objective), _use_link, self.intercept)
+        owner = (objective, self.intercept, to_walk(self.trees), self.status, rounds)
+        found = predict_rows(function, owner, X, reader, self.trees)
+        return jax.tree.map(lambda x: x[0], found) if is_one_row else found
 
 
 def _margin(owner: _Parts, walk: Walk, offset: Array | None) -> Array:
@@ -169,7 +181,7 @@ def _margin(owner: _Parts, walk: Walk, offset: Array | None) -> Array:
     return Rows(None, offset=offset).margin(status.poison(intercept), walk(trees, rounds))
 
 
-def _use_link(objective: Objective, margin: Array) -> PyTree:
+def _use_link(objective: RowLoss, margin: Array) -> PyTree:
     return objective.prediction(margin[None])
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -18,28 +18,29 @@ from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import raise_if_known
 from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
+from jaxobj.boosting.learning import name_any_runaway, read_learnt
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
 from jaxobj.boosting.rounds import Earlier, Problem, begin
 from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
-from jaxobj.boosting.validation import HeldOut, read_validation
+from jaxobj.boosting.validation import HeldOut, Metrics, read_validation
 from jaxobj.data.binning import BinnedData, bin_values
 from jaxobj.data.features import match_features, with_new_categories
 from jaxobj.data.rows import require_spread
 from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
-from jaxobj.losses import LossLike, as_objective
-from jaxobj.objectives.coupled.base import Coupled
-from jaxobj.objectives.metric import Metric
-from jaxobj.objectives.objective import Objective
+from jaxobj.losses import LossLike, as_loss
+from jaxobj.objectives.coupled.columns import Grouped
+from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import Channels
 from jaxobj.steps.ranks import columns_to_rank
 from jaxobj.trees.grow import as_binned
 from jaxobj.trees.limits import read_key, read_limits, read_share
 from jaxobj.trees.predict import read_rows_to_predict
+from jaxobj.trees.tree import with_spare_trees
 
 MAX_ROUNDS = 10**7
 _EARLIER_BYTES = 2**21  # of room for a warm start's trees, so that a loop of them compiles once
@@ -83,34 +84,37 @@ def _read(
     interactions: Interactions | None = None,
     categorical: Columns | None = None,
     validation: HeldOut | None = None,
-    metric: LossLike | Metric | None = None,
+    metric: Metrics | None = None,
     patience: ArrayLike | None = None,
+    learn: str | Iterable[str] | None = None,
     init: Model | None = None,
     progress: bool = True,
 ) -> _Request:
-    objective, rounds = as_objective(objective), whole_number(rounds, "rounds", 0, MAX_ROUNDS)
+    loss, rounds = as_loss(objective), whole_number(rounds, "rounds", 0, MAX_ROUNDS)
     if step not in ("auto", "newton"):
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
     if validation is None and (metric is not None or patience is not None):
         raise ValueError("`metric` and `patience` need `validation=(X, y)`.")
-    init = None if init is None else _read_init(init, objective)
+    if learnt := read_learnt(learn, loss):
+        loss = loss.with_params(**learnt)
+    init = None if init is None else _read_init(init, loss)
     shape = None if init is None else init.intercept.shape
-    rows, shape = objective.read(y, sample_weight, offset, shape)
-    if not isinstance(objective, Coupled):  # whose times and group ids are never rounded
+    rows, shape = loss.read(y, sample_weight, offset, shape)
+    if not isinstance(loss, Grouped):  # whose times and group ids are never rounded
         require_spread(y, rows.weight)
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
     require_rows(data.codes, "X", len(rows), "y")
-    channels = Channels(int(np.prod(shape)), objective.hessian == "full" and shape != ())
+    channels = Channels(int(np.prod(shape)), loss.hessian == "full" and shape != ())
     held_out = None
     if validation is not None:
-        held_out = read_validation(validation, metric, objective, data, shape, rows)
+        held_out = read_validation(validation, metric, loss, data, shape, rows)
     by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
     limits = read_limits(
         data, channels, max_depth, max_leaves, min_child_rows, monotone, interactions,
         colsample_node, draws_for_trees=by_column is not None,
     )  # fmt: skip
     problem = Problem(
-        objective=objective,
+        objective=loss,
         data=data.anonymous(),
         rows=with_rows_on(data.shards, dataclasses.replace(rows, shards=data.shards)),
         rules=Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight),
@@ -123,6 +127,7 @@ def _read(
         patience=None if patience is None else _read_patience(patience),
         shape=shape,
         is_auto=step == "auto",
+        learnt=learnt,
         to_rank=columns_to_rank(data, rows) if step == "auto" else (),
     )
     _require_room(problem, channels, rounds)
@@ -164,7 +169,9 @@ def fit(request: _Request) -> Model:
     - `monotone`: −1, 0 or 1 for each feature, as a sequence or as a dict by name or position.
     - `validation`: `(X, y)` or `(X, y, dict(sample_weight=…, offset=…))`, scored after each round.
     - `metric`: an objective, or a function of all the margins and labels. Lower is better.
+      Of a list or a dict of them, the first decides, and all are in `history.metrics`.
     - `patience`: stop after this many rounds without a better score, and keep the best model.
+    - `learn`: names of the loss's parameters to fit too. See `model.objective.params`.
     - `init`: a model to add `rounds` more trees to.
     - `progress`: show a progress bar once training has taken a few seconds.
     """
@@ -207,16 +214,20 @@ def _start(request: _Request) -> Run:
     earlier = init and dataclasses.replace(init, trees=init.trees.anonymous())
     problem, start = jax.tree.map(on_device, request.problem), None
     if init is not None:
-        trees, rounds = init.trees.padded(_EARLIER_BYTES), constant(init.rounds, np.int32)
+        trees, rounds = (
+            with_spare_trees(init.trees, _EARLIER_BYTES),
+            constant(init.rounds, np.int32),
+        )
         assert request.values is not None
         start = Earlier(init.intercept, trees, rounds, request.values, init.status)
     settled, progress = begin(shared(problem).for_any_depth(), jax.tree.map(on_device, start))
+    name_any_runaway(progress.status, problem.learnt)
     raise_if_known(progress.status)
     problem, first = problem.settled(settled), init.rounds if init else 0
     return Run(problem, progress, earlier, request.schema, first, request.rounds)
 
 
-def _read_init(init: object, objective: Objective) -> Model:
+def _read_init(init: object, objective: RowLoss) -> Model:
     if not isinstance(init, Model):
         raise TypeError(f"`init` must be a `Model`, not {init!r}. For a file, use `jaxobj.load`.")
     init.require_single("init")

@@ -41,8 +41,8 @@ def no_records(problem: Problem, progress: Progress, *lead: int) -> Records:
         threshold=tree.threshold + jnp.nan,
         missing_left=~tree.missing_left,
     )
-    train, validation = jax.tree.map(lambda x: x + jnp.nan, (history.train, history.validation))
-    return tree, History(train, validation, history.step)
+    unknown = jax.tree.map(lambda x: x + jnp.nan, history)
+    return tree, dataclasses.replace(unknown, step=history.step)
 
 
 def advance(problem: Problem, progress: Progress) -> tuple[Progress, Records]:
@@ -100,7 +100,8 @@ def run_rounds(
 ) -> tuple[Progress, Records]:
     """Where it ended, and the trees and history of the rounds that ran, on the host."""
     first, done, length, parts = int(jax.device_get(progress.rounds)), 0, 1, []
-    if problem.plan is not None and jax.device_get(problem.plan.look.trusts_newton):
+    is_simple = progress.is_shapeless is None and not problem.learnt
+    if is_simple and problem.plan is not None and jax.device_get(problem.plan.look.trusts_newton):
         problem = dataclasses.replace(problem, is_plain=True)
     last_program = None  # each program's first stretch is one round, and may be all compilation
     with contextlib.closing(Bar(rounds, has_bar and jax.process_index() == 0)) as bar:

@@ -2,14 +2,21 @@
 
 import dataclasses
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxobj import losses
+from jaxobj._core.arrays import along_rows, floats
 from jaxobj._core.process import refuse_forked_child
 from jaxobj._core.pytree import pytree
 from jaxobj.boosting import storage
-from jaxobj.boosting.ensemble import Ensemble
+from jaxobj.boosting.ensemble import Ensemble, History
 from jaxobj.losses import LossLike
+from jaxobj.trees.stacks import as_stack
+from jaxobj.trees.tree import Tree
 
 if TYPE_CHECKING:
     import xgboost
@@ -20,6 +27,34 @@ class Model(Ensemble):
     """`margin = offset + intercept + trees`. It is a pytree; `vmap` gives a batch to index."""
 
     __repr__ = Ensemble.__repr__
+
+    @classmethod
+    def from_trees(
+        cls,
+        trees: Tree | Sequence[Tree],
+        *,
+        scale: ArrayLike = 1.0,
+        intercept: ArrayLike = 0.0,
+        objective: LossLike | None = None,
+    ) -> Self:
+        """`intercept` plus each tree times its `scale`, which is 1 / their number for a forest.
+
+        `trees` is a list, or a stack from `vmap` or `scan`. `objective` gives `predict` its link.
+        """
+        stack, status = as_stack(trees)
+        count, shape = len(stack.left), stack.value.shape[2:]
+        scale, intercept = floats(scale, "scale"), floats(intercept, "intercept")
+        if scale.shape not in ((), (count,)) or intercept.shape not in ((), shape):
+            raise ValueError(
+                f"`scale` must be a number or have shape ({count},), and `intercept` a number or "
+                f"of shape {shape}. They have {scale.shape} and {intercept.shape}."
+            )
+        stack = dataclasses.replace(stack, value=along_rows(scale, stack.value) * stack.value)
+        history = History(jnp.full(count, jnp.nan), None, jnp.zeros(count, jnp.int8))
+        own = None if objective is None else losses.as_objective(objective)
+        has_link = own is not None and own.link is not None
+        intercept = jnp.broadcast_to(intercept, shape)
+        return cls(own, intercept, stack, history, jnp.int32(count), status, has_link)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, atomically. `jaxobj.load` reads it."""
@@ -41,7 +76,7 @@ def load(path: str | os.PathLike[str], *, objective: LossLike | None = None) -> 
     model = Model(**vars(storage.read(path)))
     if objective is None:
         return model
-    objective = losses.as_objective(objective)
+    objective = losses.as_objective(objective).with_params(**model.learnt)
     if model.has_link and objective.link is None:
         raise ValueError(
             f"The model was trained with a link, but `objective={objective.name}` has none."

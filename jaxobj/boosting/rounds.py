@@ -19,12 +19,15 @@ from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.objectives.checked import derivative_status
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.newton import Regularizers
+from jaxobj.steps.learning import Learnt, first_learnt, improved
 from jaxobj.steps.leaves import Position
+from jaxobj.steps.overlap import Overlap
 from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.survey import Survey
+from jaxobj.steps.together import batch_step
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.predict import walk
@@ -36,7 +39,7 @@ from jaxobj.trees.tree import Tree
 class Problem:
     """Everything that stays the same from round to round."""
 
-    objective: Objective
+    objective: RowLoss
     data: BinnedData
     rows: Rows
     rules: Regularizers
@@ -49,6 +52,7 @@ class Problem:
     patience: Array | None
     shape: tuple[int, ...] = static()  # of one row's margin
     is_auto: bool = static()
+    learnt: dict[str, Array]  # where the parameters in `learn` start
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_padded: bool = static(default=False)
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
@@ -72,8 +76,15 @@ class Problem:
         rows, plan, ranked, held_out = found
         validation = self.validation
         if validation is not None and held_out is not None:
-            validation = dataclasses.replace(validation, rows=held_out)
+            validation = validation.with_rows(held_out)
         return dataclasses.replace(self, rows=rows, plan=plan, ranked=ranked, validation=validation)
+
+    def with_learnt(self, params: dict[str, Array]) -> "Problem":
+        return dataclasses.replace(
+            self,
+            objective=self.objective.with_learnt(params),
+            validation=self.validation and self.validation.with_learnt(params),
+        )
 
     def option_status(self) -> Status:
         is_full = self.objective.hessian == "full" and self.shape != ()
@@ -98,6 +109,10 @@ class Progress:
     best_score: Array
     is_stopped: Array
     status: Status
+    is_shapeless: Array | None  # a whole batch's loss, at the intercept
+    learnt: dict[str, Array]
+    best_learnt: dict[str, Array]  # at the best round
+    overlap: Overlap | None
 
     def margin(self, rows: Rows) -> Array:
         intercept, trees, _ = self.position
@@ -137,7 +152,7 @@ def _scale_status(rows: Rows) -> Status:
     return flag(Fault.LABEL_SIZE, (size > 1e16) | ((size > 0) & (size < 1e-16)))
 
 
-def _survey(objective: Objective, margin: Array, rows: Rows) -> Survey:
+def _survey(objective: RowLoss, margin: Array, rows: Rows) -> Survey:
     return Survey.at(objective, margin, rows, rows.sample_index())
 
 
@@ -152,7 +167,9 @@ def _screened(problem: Problem, given: Rows) -> tuple[Rows, Status]:
 
 
 def _plan(problem: Problem, at_intercept: Survey) -> Plan | None:
-    return Plan.of(at_intercept, problem.data.codes, problem.plan) if problem.is_auto else None
+    if not problem.is_auto:
+        return None
+    return Plan.of(at_intercept, problem.data.codes, problem.plan, bool(problem.learnt))
 
 
 def _ranked(problem: Problem, at_intercept: Survey, plan: Plan | None) -> Ranked | None:
@@ -171,25 +188,41 @@ class Settled(NamedTuple):
     rows: Rows
     plan: Plan | None
     ranked: Ranked | None
-    validation_rows: Rows | None = None
+    validation_rows: list[Rows] | None = None
+
+
+def _first_values(
+    problem: Problem, rows: Rows, init: Earlier | None
+) -> tuple[Array, dict[str, Array], Status]:
+    """The intercept, and the parameters that are learnt."""
+    objective = problem.objective
+    intercept = objective.find_intercept(rows, problem.shape) if init is None else init.intercept
+    if not problem.learnt:
+        return intercept, {}, fine()
+    margin = rows.margin(intercept, _earlier_trees(init, intercept, rows))
+    (level, learnt), status = first_learnt(objective, problem.learnt, margin, rows)
+    return intercept + (init is None) * level.sum(), learnt, status
 
 
 @program
 def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
     rows, row_status = _screened(problem, problem.rows)
+    intercept, learnt, learnt_status = _first_values(problem, rows, init)
+    problem = problem.with_learnt(learnt)
     objective, validation = problem.objective, problem.validation
-    intercept = objective.find_intercept(rows, problem.shape) if init is None else init.intercept
     at_intercept = _survey(objective, rows.at_constant(intercept), rows)
     plan = _plan(problem, at_intercept)
     ranked = _ranked(problem, at_intercept, plan)
     earlier = functools.partial(_earlier_trees, init, intercept, rows)
     position = Position.at(objective, rows, intercept, earlier(ranked=ranked))
     here = at_intercept if init is None else _survey(objective, position.margin(rows), rows)
-    statuses = [problem.option_status(), row_status, _start_status(problem.is_auto, here)]
+    statuses = [problem.option_status(), row_status, learnt_status]
+    statuses.append(_start_status(problem.is_auto, here))
+    screened = None
     held_out, best_score = None, jnp.asarray(jnp.inf, position.trees.dtype)
     if validation is not None:
         screened, status = validation.screened(problem.shape)
-        validation = dataclasses.replace(validation, rows=screened)
+        validation = validation.with_rows(screened)
         held_out = _earlier_trees(init, intercept, validation.rows, validation.values)
         statuses.append(status)
         if init is not None:
@@ -197,8 +230,23 @@ def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
     done = jnp.int32(0 if init is None else init.rounds)
     status = first_fault(*statuses, *([] if init is None else [init.status]))
     predicted = None if ranked is None else earlier()
-    progress = Progress(position, predicted, held_out, done, done, best_score, ~status.ok, status)
-    return Settled(rows, plan, ranked, validation.rows if validation else None), progress
+    is_shapeless = objective.is_shapeless(rows.at_constant(intercept), rows)
+    overlap = Overlap.of(objective, learnt, position.margin(rows), rows)
+    progress = Progress(
+        position,
+        predicted,
+        held_out,
+        done,
+        done,
+        best_score,
+        ~status.ok,
+        status,
+        is_shapeless,
+        learnt,
+        learnt,
+        overlap,
+    )
+    return Settled(rows, plan, ranked, screened), progress
 
 
 @program(static_argnames="is_reweighted")
@@ -206,6 +254,7 @@ def revise(
     problem: Problem, progress: Progress, given: Rows, is_reweighted: bool
 ) -> tuple[Settled, Progress]:
     """Like `begin`, for a new objective, or for new weights or offsets in the `given` rows."""
+    problem = problem.with_learnt(progress.learnt)
     (rows, status), (intercept, trees, _) = _screened(problem, given), progress.position
     status = first_fault(progress.status, status)
     at_intercept = _survey(problem.objective, rows.at_constant(intercept), rows)
@@ -256,19 +305,38 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
         limits.monotone,
         grow,
     )
+    if progress.is_shapeless is not None:
+        return batch_step(at, problem.plan, progress.is_shapeless)
     if problem.plan is None:
         return newton_step(at)
-    return (plain_step if problem.is_plain else auto_step)(at, problem.plan)
+    plan = problem.plan.rescaled(at) if problem.learnt else problem.plan
+    return (plain_step if problem.is_plain else auto_step)(at, plan)
+
+
+def _learn(problem: Problem, progress: Progress, tree: Tree, step: Step) -> tuple[Progress, Tree]:
+    """Set the loss's own parameters after a tree, which takes any change in the level."""
+    rows, (intercept, trees, _) = problem.rows, progress.position
+    margin, is_held = progress.position.margin(rows), problem.plan.is_held if problem.plan else None
+    if (overlap := progress.overlap) is not None:
+        overlap = overlap.after(step.leaves, step.h, progress.learnt, margin)
+    found = improved(problem.objective, progress.learnt, margin, rows, is_held, overlap)
+    kept = Learnt(jnp.zeros_like(found.level), progress.learnt)
+    level, learnt = jax.tree.map(functools.partial(jnp.where, progress.is_stopped), kept, found)
+    objective = problem.objective.with_learnt(learnt)
+    position = Position.at(objective, rows, intercept, trees + level.sum())
+    tree = dataclasses.replace(tree, value=tree.value + level.sum())
+    return dataclasses.replace(progress, position=position, learnt=learnt, overlap=overlap), tree
 
 
 def _validate(
     problem: Problem, validation: Validation, progress: Progress, tree: Tree
-) -> tuple[Progress, Array]:
-    """The progress and the score once `tree` has been added on the validation rows too."""
+) -> tuple[Progress, list[Array]]:
+    """The progress and the scores once `tree` has been added on the validation rows too."""
     rows = validation.rows
     assert progress.validation_trees is not None
     trees = progress.validation_trees + walk(validation.values, len(rows), rows.shards, tree, 1)
-    score = validation.score(rows.margin(progress.position.intercept, trees))
+    scores = validation.scores(rows.margin(progress.position.intercept, trees))
+    score = scores[0]
     is_best = ~progress.is_stopped & (score < progress.best_score)
     best_round = jnp.where(is_best, progress.rounds, progress.best_round)
     is_nan = ~progress.is_stopped & jnp.isnan(score)
@@ -279,17 +347,24 @@ def _validate(
         status=first_fault(progress.status, flag(Fault.METRIC, is_nan, progress.rounds)),
         best_round=best_round,
         best_score=jnp.where(is_best, score, progress.best_score),
+        best_learnt=jax.tree.map(
+            functools.partial(jnp.where, is_best), progress.learnt, progress.best_learnt
+        ),
         is_stopped=progress.is_stopped | is_stale | is_nan,
-    ), score
+    ), scores
 
 
 def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tree, History]]:
     """Add a tree. Once training has stopped, it is zero and its history is NaN."""
-    was_stopped = progress.is_stopped
+    problem, was_stopped = problem.with_learnt(progress.learnt), progress.is_stopped
     rate = jnp.where(was_stopped, 0, problem.rates.at(progress.rounds))
-    tree, end, kind = _take_step(problem, progress, rate)
+    tree, end, kind, *_ = step = _take_step(problem, progress, rate)
     tree = dataclasses.replace(tree, value=(rate * tree.value).reshape(-1, *problem.shape))
-    progress, rows, losses = dataclasses.replace(progress, position=end), problem.rows, end.losses
+    progress, rows = dataclasses.replace(progress, position=end), problem.rows
+    if problem.learnt:
+        progress, tree = _learn(problem, progress, tree, step)
+        problem, end = problem.with_learnt(progress.learnt), progress.position
+    losses = end.losses
     if problem.ranked is not None and progress.predicted_trees is not None:
         added = walk(problem.ranked.values, len(rows), rows.shards, tree, 1)
         progress = dataclasses.replace(progress, predicted_trees=added + progress.predicted_trees)
@@ -307,9 +382,11 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         is_stopped=was_stopped | ~status.ok,
         status=status,
     )
+    scores: list[Array] = []
     if problem.validation is None:
-        progress, score = dataclasses.replace(progress, best_round=rounds), None
+        progress = dataclasses.replace(progress, best_round=rounds)
     else:
-        progress, score = _validate(problem, problem.validation, progress, tree)
-    loss, score = jax.tree.map(lambda x: jnp.where(was_stopped, jnp.nan, x), (loss, score))
-    return progress, (tree, History(loss, score, kind))
+        progress, scores = _validate(problem, problem.validation, progress, tree)
+    loss, *scores = (jnp.where(was_stopped, jnp.nan, x) for x in (loss, *scores))
+    named = dict(zip(problem.validation.names, scores, strict=False)) if problem.validation else {}
+    return progress, (tree, History(loss, scores[0] if scores else None, kind, named))

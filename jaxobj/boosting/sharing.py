@@ -10,8 +10,10 @@ from jaxobj._core.padding import is_on_host, padded, room_for
 from jaxobj._core.process import uninterrupted
 from jaxobj.boosting.loop import Records
 from jaxobj.boosting.rounds import Problem
+from jaxobj.boosting.validation import Scorer
+from jaxobj.data.extending import with_spare_codes
 from jaxobj.kernels.dispatch import runs_natively
-from jaxobj.objectives.coupled.base import Coupled
+from jaxobj.objectives.metric import Metric
 from jaxobj.trees.limits import Sizes
 
 _DEPTHS = 6, 8  # that there is room for
@@ -21,10 +23,10 @@ def with_spare_rows(problem: Problem, values: Array | None) -> tuple[Problem, Ar
     """They have weight 0, and change nothing. `values` are a warm start's."""
     if problem.validation is not None:
         problem = dataclasses.replace(problem, validation=problem.validation.padded())
-    is_fixed = problem.data.shards or isinstance(problem.objective, Coupled)
+    is_fixed = problem.data.shards or not problem.objective.is_rowwise
     if is_fixed or not (size := room_for(*problem.data.shape)):
         return problem, values
-    data, rows = problem.data.padded(size), problem.rows.padded(size)
+    data, rows = with_spare_codes(problem.data, size), problem.rows.padded(size)
     return dataclasses.replace(problem, data=data, rows=rows, is_padded=True), padded(values, size)
 
 
@@ -38,17 +40,17 @@ def shared(problem: Problem) -> Problem:
     if room and not limits.sizes.is_best_first:
         depth = constant(limits.sizes.depth, "int32")
         limits = dataclasses.replace(limits, sizes=Sizes(room, 2**room, False), depth=depth)
-    if problem.shape:
+    if problem.shape or problem.learnt:
         return dataclasses.replace(problem, limits=limits)
     with uninterrupted():
         from jaxobj.objectives.plugged import plugged
 
+    def plug(scorer: Scorer) -> Metric:
+        objective = plugged(scorer.metric.objective, scorer.rows, is_derived=False)
+        return dataclasses.replace(scorer.metric, objective=objective, name="")
+
     objective = plugged(problem.objective, problem.rows)
-    if validation is not None:
-        metric = validation.metric
-        scorer = plugged(metric.objective, validation.rows, is_derived=False)
-        metric = dataclasses.replace(metric, objective=scorer, name="")
-        validation = dataclasses.replace(validation, metric=metric)
+    validation = validation and validation.with_metrics(plug)
     return dataclasses.replace(problem, objective=objective, limits=limits, validation=validation)
 
 

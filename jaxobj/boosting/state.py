@@ -12,7 +12,7 @@ from jaxobj._core.arrays import row_weights
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag, raise_if_known
-from jaxobj._core.types import Numbers
+from jaxobj._core.types import Numbers, Parameter
 from jaxobj.boosting.assembly import Run, finish
 from jaxobj.boosting.loop import Records, advance, no_records
 from jaxobj.boosting.model import Model
@@ -20,8 +20,8 @@ from jaxobj.boosting.rates import LearningRate, read_rates
 from jaxobj.boosting.rounds import Problem, Progress, revise
 from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
-from jaxobj.losses import LossLike, as_objective
-from jaxobj.objectives.objective import Objective
+from jaxobj.losses import LossLike, as_loss
+from jaxobj.objectives.rowwise import RowLoss
 
 
 @pytree
@@ -46,6 +46,11 @@ class State:
     def margin(self) -> Array:
         """The training rows', with the offset."""
         return self.status.poison(self._run.progress.margin(self._run.problem.rows))
+
+    @property
+    def params(self) -> dict[str, Parameter]:
+        """The loss's, with the latest values of any that are learnt."""
+        return self._run.problem.objective.params | self._run.progress.learnt
 
     @property
     def rounds(self) -> Array:
@@ -144,8 +149,8 @@ def step(
     return State(run, given, records, state._loss if is_traced(progress) else loss)
 
 
-def _read_objective(given: LossLike, problem: Problem) -> Objective:
-    objective, old = as_objective(given), problem.objective
+def _read_objective(given: LossLike, problem: Problem) -> RowLoss:
+    objective, old = as_loss(given), problem.objective
     shape = (objective.outputs,) if isinstance(objective.outputs, int) else problem.shape
     if type(objective) is not type(old) or shape != problem.shape:
         raise ValueError(
@@ -154,4 +159,4 @@ def _read_objective(given: LossLike, problem: Problem) -> Objective:
         )
     if objective.hessian != old.hessian and problem.shape:
         raise ValueError(f"`objective` must keep `hessian={old.hessian!r}`.")
-    return objective
+    return objective.with_params(**problem.learnt) if problem.learnt else objective

@@ -56,6 +56,8 @@ def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
     model.require_single("save")
     model.status.check()
     model = jax.device_get(model)
+    history = dict(vars(model.history))
+    by_name = {"metrics": history.pop("metrics"), "learnt": model.learnt}
     header = {
         "format": "jaxobj",
         "version": FORMAT_VERSION,
@@ -64,12 +66,18 @@ def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
         "depth": model.trees.depth,
         "best_round": int(model.best_round),
         "schema": dataclasses.asdict(model.trees.schema),
+        **{part: list(named) for part, named in by_name.items()},
     }
     arrays = {
         "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
         "intercept": model.intercept,
         **{f"trees.{name}": getattr(model.trees, name) for name in NODE_FIELDS},
-        **{f"history.{name}": value for name, value in vars(model.history).items()},
+        **{f"history.{name}": value for name, value in history.items()},
+        **{
+            f"{part}.{index}": value
+            for part, named in by_name.items()
+            for index, value in enumerate(named.values())
+        },
     }
     target = Path(path).resolve()
     target.parent.resolve(strict=True)  # so that an error names the folder, and not the draft
@@ -168,6 +176,9 @@ def _read_model(file: BinaryIO) -> Ensemble:
     def part(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
+    def by_name(part: str) -> dict[str, Any]:
+        return {str(x): arrays[f"{part}.{index}"] for index, x in enumerate(header.get(part, ()))}
+
     intercept = arrays["intercept"]
     _require(
         intercept.ndim < 2
@@ -179,7 +190,10 @@ def _read_model(file: BinaryIO) -> Ensemble:
     trees = Tree(**part("trees."), depth=header["depth"], schema=_read_schema(header["schema"]))
     _check_trees(trees, intercept.shape)
     history = History(
-        arrays["history.train"], arrays.get("history.validation"), arrays["history.step"]
+        arrays["history.train"],
+        arrays.get("history.validation"),
+        arrays["history.step"],
+        by_name("metrics"),
     )
     _require(
         {x.shape for x in jax.tree.leaves(history)} == {(len(history.train),)},
@@ -195,7 +209,14 @@ def _read_model(file: BinaryIO) -> Ensemble:
         objective = objective.with_options(**described["options"])
     best_round: Any = np.int32(header["best_round"])
     return Ensemble(
-        objective, intercept, trees, history, best_round, fine(), bool(header["has_link"])
+        objective,
+        intercept,
+        trees,
+        history,
+        best_round,
+        fine(),
+        bool(header["has_link"]),
+        by_name("learnt"),
     )
 
 

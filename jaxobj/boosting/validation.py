@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,45 +11,89 @@ from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import only_if
 from jaxobj._core.padding import padded, room_for
 from jaxobj._core.programs import program
-from jaxobj._core.pytree import pytree
-from jaxobj._core.status import Fault, Status, flag
+from jaxobj._core.pytree import pytree, static
+from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Labels, Numbers
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import match_features
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.losses import LossLike, as_metric
-from jaxobj.objectives.coupled.base import Coupled
-from jaxobj.objectives.metric import Metric
+from jaxobj.objectives.metric import Metric, identified_metric, score_of
 from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rowwise import RowLoss
 
 HeldOut = (
     tuple[Numbers | BinnedData, Labels] | tuple[Numbers | BinnedData, Labels, Mapping[str, Numbers]]
 )
+type OneMetric = LossLike | Metric
+type Metrics = OneMetric | Sequence[OneMetric] | Mapping[str, OneMetric]
+
+
+@pytree
+class Scorer:
+    """A metric, and the held-out rows as it reads them."""
+
+    rows: Rows
+    metric: Metric
+    is_of_the_loss: bool = static()  # and so takes any parameters that are learnt
+
+    @property
+    def sees_all(self) -> bool:
+        return bool(self.metric.function) or not self.metric.objective.is_rowwise
 
 
 @pytree
 class Validation:
     values: Array
-    rows: Rows
-    metric: Metric
+    scorers: tuple[Scorer, ...]  # the first one decides
+    names: tuple[str, ...] = static()  # if `metric` was a list or a dict
+
+    @property
+    def rows(self) -> Rows:
+        return self.scorers[0].rows
+
+    @property
+    def metric(self) -> Metric:
+        return self.scorers[0].metric
+
+    def with_metrics(self, change: Callable[[Scorer], Metric]) -> "Validation":
+        scorers = tuple(dataclasses.replace(x, metric=change(x)) for x in self.scorers)
+        return dataclasses.replace(self, scorers=scorers)
+
+    def with_rows(self, rows: Iterable[Rows]) -> "Validation":
+        pairs = zip(self.scorers, rows, strict=True)
+        scorers = tuple(dataclasses.replace(scorer, rows=own) for scorer, own in pairs)
+        return dataclasses.replace(self, scorers=scorers)
 
     def identified(self, shape: tuple[int, ...]) -> "Validation":
-        return dataclasses.replace(self, metric=self.metric.identified(self.rows, shape))
+        return self.with_metrics(lambda x: identified_metric(x.metric, x.rows, shape))
+
+    def with_learnt(self, params: dict[str, Array]) -> "Validation":
+        def change(scorer: Scorer) -> Metric:
+            objective = scorer.metric.objective.with_learnt(params if scorer.is_of_the_loss else {})
+            return dataclasses.replace(scorer.metric, objective=objective)
+
+        return self.with_metrics(change)
 
     def padded(self) -> "Validation":
-        """Unless the metric sees all rows at once."""
-        sees_all = self.metric.function or isinstance(self.metric.objective, Coupled)
+        """Unless a metric sees all rows at once."""
+        sees_all = any(scorer.sees_all for scorer in self.scorers)
         if sees_all or self.rows.shards or not (size := room_for(*self.values.shape)):
             return self
-        return Validation(padded(self.values, size), self.rows.padded(size), self.metric)
+        own = dataclasses.replace(self, values=padded(self.values, size))
+        return own.with_rows(scorer.rows.padded(size) for scorer in self.scorers)
 
-    def screened(self, shape: tuple[int, ...]) -> tuple[Rows, Status]:
-        rows, status = self.metric.objective.screen(self.rows, shape)
-        return rows, flag(Fault.VALIDATION, ~status.ok, status.where)
+    def screened(self, shape: tuple[int, ...]) -> tuple[list[Rows], Status]:
+        found = [x.metric.objective.screen(x.rows, shape) for x in self.scorers]
+        status = first_fault(*(status for _, status in found))
+        return [rows for rows, _ in found], flag(Fault.VALIDATION, ~status.ok, status.where)
+
+    def scores(self, margin: Array) -> list[Array]:
+        return [score_of(scorer.metric, margin, scorer.rows) for scorer in self.scorers]
 
     def score(self, margin: Array) -> Array:
-        return self.metric.score(margin, self.rows)
+        return score_of(self.metric, margin, self.rows)
 
 
 @program
@@ -91,8 +135,8 @@ def _values(X: Numbers | BinnedData, data: BinnedData) -> tuple[Array, RowShards
 
 def read_validation(
     validation: HeldOut,
-    metric: LossLike | Metric | None,
-    objective: Objective,
+    metric: Metrics | None,
+    objective: RowLoss,
     data: BinnedData,
     shape: tuple[int, ...],
     training: Rows,
@@ -109,16 +153,31 @@ def read_validation(
         )
     if training.offset is not None and extras.get("offset") is None:
         raise ValueError("Training has an `offset`, so pass `validation=(X, y, dict(offset=…))`.")
-    scorer = as_metric(objective if metric is None else metric, objective)
     values, shards = _values(validation[0], data)
-    rows, _ = scorer.objective.read(
-        validation[1], extras.get("sample_weight"), extras.get("offset"), shape
-    )
-    if isinstance(training.y, OrderedDict) and isinstance(
-        rows.y, OrderedDict
-    ):  # tables match by name
-        for name in filter(rows.y.__contains__, training.y):
-            rows.y.move_to_end(name)
-    require_rows(values, "validation[0]", len(rows), "validation[1]")
-    values, rows = with_rows_on(shards, (values, dataclasses.replace(rows, shards=shards)))
-    return Validation(values, rows, scorer)
+
+    def scorer(metric: Metric) -> Scorer:
+        rows, _ = metric.objective.read(
+            validation[1], extras.get("sample_weight"), extras.get("offset"), shape
+        )
+        if isinstance(training.y, OrderedDict) and isinstance(rows.y, OrderedDict):
+            for name in filter(rows.y.__contains__, training.y):  # tables match by name
+                rows.y.move_to_end(name)
+        require_rows(values, "validation[0]", len(rows), "validation[1]")
+        rows = with_rows_on(shards, dataclasses.replace(rows, shards=shards))
+        return Scorer(rows, metric, metric.objective.function is objective.function)
+
+    metrics, names = _read_metrics(Objective(objective) if metric is None else metric, objective)
+    return Validation(with_rows_on(shards, values), tuple(map(scorer, metrics)), names)
+
+
+def _read_metrics(given: Metrics, objective: RowLoss) -> tuple[list[Metric], tuple[str, ...]]:
+    if isinstance(given, str) or not isinstance(given, Sequence | Mapping):
+        return [as_metric(given, objective)], ()
+    if not given:
+        raise ValueError("`metric` is empty. Leave it out to watch the loss itself.")
+    if isinstance(given, Mapping):
+        return [as_metric(x, objective) for x in given.values()], tuple(map(str, given))
+    metrics = [as_metric(x, objective) for x in given]
+    names = [metric.name for metric in metrics]
+    numbered = (x if names.count(x) == 1 else f"{x}_{index}" for index, x in enumerate(names))
+    return metrics, tuple(numbered)

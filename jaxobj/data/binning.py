@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxobj._core.arrays import count_rows, float_type, row_weights, whole_number
+from jaxobj._core.arrays import count_rows, float_type, row_index, row_weights, whole_number
 from jaxobj._core.padding import is_on_host, padded, placed_as, room_for
 from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
-from jaxobj.data.bundles import bundled, with_more
+from jaxobj.data.bundles import bundled
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
@@ -75,6 +75,27 @@ class BinnedData:
         return f"BinnedData(shape={self.shape}, bins={self.bins})"
 
     @any_mesh
+    def __getitem__(self, rows: Numbers | slice) -> "BinnedData":
+        """Some rows in the same bins: by a slice, by positions, or by a mask."""
+        index = row_index(rows, len(self))
+        by_row, by_feature, bundles = self.stored
+        if not is_traced(by_row, index) and is_on_host(by_row):  # so that no size is compiled
+            like, (by_row, by_feature, bundles) = by_row, jax.device_get(self.stored)
+        else:
+            like = None
+        bundles = bundles and bundles._replace(codes=bundles.codes[index])
+        stored = Codes(by_row[index], by_feature[:, index], bundles)
+        if like is not None:
+            return dataclasses.replace(self, stored=placed_as(like, stored))
+        shards = self.shards
+        if shards is not None:
+            if len(stored.by_row) % shards.size:
+                raise ValueError(f"Sharded rows must be taken in multiples of {shards.size}.")
+            by_row = with_rows_on(shards, stored.by_row)
+            stored = Codes(by_row, by_row.T)
+        return dataclasses.replace(self, stored=stored)
+
+    @any_mesh
     def transform(self, X: Numbers) -> "BinnedData":
         """Other rows in the same bins. A category that was not seen here counts as missing."""
         values = match_features(X, self.schema)
@@ -94,13 +115,6 @@ class BinnedData:
     def anonymous(self) -> "BinnedData":
         """Without names and categories, so that other tables can share a compiled program."""
         return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
-
-    def padded(self, size: int) -> "BinnedData":
-        """Known rows, followed by copies of the last."""
-        by_row, by_feature, bundles = self.stored
-        bundles = bundles and bundles._replace(codes=padded(bundles.codes, size))
-        stored = Codes(padded(by_row, size), padded(by_feature, size, axis=1), bundles)
-        return dataclasses.replace(self, stored=stored)
 
     def varying(self) -> Array:
         """For each feature, whether its rows are in more than one bin."""
@@ -135,30 +149,6 @@ class BinnedData:
         features, codes = jnp.arange(self.shape[1])[None], self.codes.astype(jnp.int32)
         edges = jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
         return self._with_categories(edges.at[features, codes].get(mode="fill"), features, codes)
-
-    def with_columns(self, codes: Array, bins: int) -> "BinnedData":
-        """With more numeric columns, whose values are their `[rows, columns]` codes."""
-        old, new = self.shape[1], codes.shape[1]
-        codes, width = codes.astype(self.codes.dtype), max(bins, self.thresholds.shape[1])
-        edges = np.tile(np.r_[-np.inf, 2:bins].astype(self.thresholds.dtype), (new, 1))
-        thresholds = [
-            jnp.pad(x, ((0, 0), (0, width - x.shape[1])), constant_values=jnp.nan)
-            for x in (self.thresholds, edges)
-        ]
-        added, (first, *rest) = tuple(range(old, old + new)), self.blocks
-        if first == Block(first.features, bins, False):  # one block is quicker to scan than two
-            blocks = (first._replace(features=first.features + added), *rest)
-        else:
-            blocks = (*self.blocks, Block(added, bins, False))
-        by_row, by_feature, bundles = self.stored
-        bundles = bundles and with_more(bundles, codes, bins)
-        return dataclasses.replace(
-            self,
-            stored=Codes(jnp.hstack([by_row, codes]), jnp.vstack([by_feature, codes.T]), bundles),
-            thresholds=jnp.vstack(thresholds),
-            categories=None if self.categories is None else jnp.pad(self.categories, (0, new)),
-            blocks=blocks,
-        )
 
 
 def _most_bins(blocks: tuple[Block, ...]) -> int:

@@ -1,7 +1,7 @@
 """Reading `X`, whatever form it comes in, as a matrix with a schema."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -120,6 +120,16 @@ def _require_kind(values: EitherArray, found: Kind, schema: Schema) -> None:
                 f"{error} An array has one type, so mixed columns need a table; under a trace, "
                 "pass `binned.transform(rows)`."
             )
+
+
+def as_rows(X: Any, schema: Schema) -> tuple[Any, bool]:
+    """`X`, with an axis of rows added if it is a single row; and whether it was."""
+    is_flat_list = isinstance(X, list | tuple) and len(X) > 0 and np.ndim(X[0]) == 0
+    if not (is_flat_list or getattr(X, "ndim", None) == 1) or len(X) != len(schema):
+        return X, False
+    if schema.names and hasattr(X, "infer_objects"):  # a pandas row, whose index names the columns
+        return X.to_frame().T.infer_objects(), True
+    return (X if isinstance(X, np.ndarray) else numbers(X, "X"))[None], True
 
 
 def match_features(X: Numbers, schema: Schema) -> EitherArray:

@@ -22,6 +22,7 @@ from jaxobj._core.arrays import (
 from jaxobj._core.padding import padded, placed_as
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import EitherArray, Numbers, PyTree
+from jaxobj.data.keys import KeyBits, as_bits, is_key
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, with_rows_on
@@ -153,6 +154,8 @@ def require_spread(y: PyTree, weight: Array | None, name: str = "y") -> None:
             if getattr(getattr(part, "dtype", None), "kind", "") not in ("i", "u"):  # not an id
                 require_spread(part, weight, f"{name}[{key!r}]")
         return
+    if is_key(y):
+        return
     values = numbers(y, name)
     if isinstance(values, jax.Array):  # it was rounded before it came here
         return
@@ -192,7 +195,9 @@ def read_labels(y: PyTree, name: str = "y") -> PyTree:
     if _is_nested(y):
         parts = [read_labels(value, f"{name}[{index}]") for index, value in enumerate(y)]
         return type(y)(*parts) if hasattr(y, "_fields") else tuple(parts)
-    return _label_array(y, name)
+    if isinstance(y, KeyBits):
+        return y
+    return as_bits(y) if is_key(y) else _label_array(y, name)
 
 
 def read_offset(

@@ -13,7 +13,8 @@ from jaxobj.interop.derivatives import Start, batch, start_at
 from jaxobj.interop.tickets import Tickets
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.coupled.queries import Ranking
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import unwrapped
+from jaxobj.objectives.rowwise import RowLoss
 
 _EXACT_INTEGERS = 2**24  # in a host's float32 labels
 
@@ -57,16 +58,17 @@ class Adapter:
         the host gets the true Hessian, whatever it is.
         """
         self._objective, self._safe = as_objective(objective), safe
+        self._core = unwrapped(self._objective)
         self._tickets, self._shape = Tickets(), tuple[int, ...]()
         self._structure: PyTree = None
         self._dtype: np.dtype | None = None  # of the labels; None if the host holds tickets
         self._start: Start | None = None
         self.intercept = np.zeros(())
-        if y is None and isinstance(self._objective, Ranking):
+        if y is None and isinstance(self._core, Ranking):
             return
         if y is None:
             raise TypeError("Pass the training labels as `y`, so that the intercept can be fitted.")
-        rows, self._shape = self._objective.read(y, sample_weight, None)
+        rows, self._shape = self._core.read(y, sample_weight, None)
         if self._objective.hessian == "full" and self._shape and not self.takes_full_hessian:
             raise ValueError(
                 f"{self.host} takes only a diagonal Hessian. Use "
@@ -85,7 +87,7 @@ class Adapter:
         That is `y` itself if the host can hold it. Otherwise the adapter keeps `y`, and this is a
         ticket for each row, which only the adapter's own callbacks can read.
         """
-        own = jax.device_get(self._objective.read(y, None, None, self._shape)[0].y)
+        own = jax.device_get(self._core.read(y, None, None, self._shape)[0].y)
         if self._structure not in (None, _structure(own)):
             raise ValueError(
                 f"A row of `y` is {_structure(own)}, but the adapter was made for "
@@ -102,8 +104,8 @@ class Adapter:
         # Hosts copy their parameters; a copy would not know the tickets issued after it.
         return self
 
-    def _known(self, rows: Rows) -> Objective:
-        return self._objective.identified(rows, self._shape)
+    def _known(self, rows: Rows) -> RowLoss:
+        return self._core.identified(rows, self._shape)
 
     def _host_can_hold(self, y: PyTree) -> bool:
         if not isinstance(y, np.ndarray) or not np.isfinite(y).all():
@@ -124,7 +126,7 @@ class Adapter:
             return _as_given(label if self._structure else label[:, 0], self._dtype)
         if (y := self._tickets.redeem(label[:, 0])) is not None:
             return y
-        if isinstance(self._objective, Ranking) and group_sizes is not None and len(group_sizes):
+        if isinstance(self._core, Ranking) and group_sizes is not None and len(group_sizes):
             group = np.repeat(np.arange(len(group_sizes), dtype=np.int32), group_sizes)
             return {"label": label[:, 0], "group": group}
         raise ValueError(
@@ -146,7 +148,7 @@ class Adapter:
     def _derivatives(self, shown: Batch) -> tuple[np.ndarray, ...]:
         objective, (margin, y), weight = self._objective, self._read(shown), shown.weight
         if self._start is not None:
-            rows, _ = objective.read(y, weight, None, self._shape)
+            rows, _ = self._core.read(y, weight, None, self._shape)
             *derivatives, are_finite = batch(self._known(rows), self._start.look, margin, rows)
             if np.asarray(are_finite):  # otherwise the checked method names the cause
                 return tuple(map(np.asarray, derivatives))

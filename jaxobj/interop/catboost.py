@@ -28,7 +28,7 @@ from jaxobj.interop import derivatives
 from jaxobj.interop.adapter import Adapter, Batch
 from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike, as_objective
-from jaxobj.objectives.coupled.base import Coupled
+from jaxobj.objectives.objective import unwrapped
 
 if TYPE_CHECKING:
     from catboost import CatBoost, CatBoostRegressor
@@ -58,7 +58,7 @@ class CatBoostAdapter(Adapter):
         sample_weight: Numbers | None = None,
         safe: bool = True,
     ) -> None:
-        if isinstance(objective := as_objective(objective), Coupled):
+        if not unwrapped(objective := as_objective(objective)).is_rowwise:
             raise ValueError(
                 f"`{objective.name}` couples rows, and CatBoost shows an objective only arbitrary "
                 "chunks of them. Use `train_xgboost`, `train_lightgbm` or `jaxobj.fit`."

@@ -10,7 +10,7 @@ from jaxobj._core.control import only_if
 from jaxobj._core.programs import program
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.steps.learners import for_learners, holding_back, look_for_learners
 from jaxobj.steps.look import Look
 
@@ -27,7 +27,7 @@ class Start(NamedTuple):
 
 
 @program
-def start_at(objective: Objective, intercept: Array, rows: Rows) -> Start:
+def start_at(objective: RowLoss, intercept: Array, rows: Rows) -> Start:
     rows, _ = objective.screen(rows, intercept.shape)
     margin = rows.at_constant(intercept)
     look = look_for_learners(objective, margin, rows)
@@ -35,13 +35,13 @@ def start_at(objective: Objective, intercept: Array, rows: Rows) -> Start:
 
 
 @program
-def downhill(objective: Objective, intercept: Array, rows: Rows) -> Array:
+def downhill(objective: RowLoss, intercept: Array, rows: Rows) -> Array:
     """How hard each row pulls the first output up."""
     return -objective.slopes(rows.at_constant(intercept), rows).reshape(len(rows), -1)[:, 0]
 
 
 @program
-def batch(objective: Objective, look: Look, margin: Array, rows: Rows) -> tuple[Array, ...]:
+def batch(objective: RowLoss, look: Look, margin: Array, rows: Rows) -> tuple[Array, ...]:
     """The safe derivatives, and whether they are finite."""
     rows, status = objective.screen(rows, margin.shape[1:])
     g, h, _ = for_learners(objective, look, margin, rows)
@@ -52,7 +52,7 @@ def batch(objective: Objective, look: Look, margin: Array, rows: Rows) -> tuple[
 
 @program
 def chunk(
-    objective: Objective, start: Start | None, margin: Array, y: PyTree, weight: Array
+    objective: RowLoss, start: Start | None, margin: Array, y: PyTree, weight: Array
 ) -> Array:
     """Each row's −gradient, then its −Hessian as a matrix: a safe one, unless `start` is None."""
     rows = Rows(y, weight)
@@ -67,7 +67,7 @@ def chunk(
 
 @program
 def convex_chunk(
-    objective: Objective, start: Start, margin: Array, y: PyTree, weight: Array
+    objective: RowLoss, start: Start, margin: Array, y: PyTree, weight: Array
 ) -> Array:
     """A quicker `chunk` for one output, with NaN where a slope has no positive curvature."""
 

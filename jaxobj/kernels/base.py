@@ -247,9 +247,12 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
-        shape: Shape, *, is_usable: Array | None, is_full: bool,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
-        """The same, where only the best splits on the usable features are wanted."""
+        """The same, where only the best splits on the usable features are wanted.
+
+        With `shows_sums` it is a `Summer`, since JAX must solve for weights or call a score.
+        """
 
     @abc.abstractmethod
     def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:

@@ -64,7 +64,7 @@ class XlaKernel(Kernel):
 
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
-        shape: Shape, *, is_usable: Array | None, is_full: bool,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
         if shape.is_level_wise:
             return self.histograms(codes, layout, stats, node, shape)

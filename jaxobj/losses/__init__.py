@@ -22,8 +22,9 @@ from jaxobj.losses.regression import (
 )
 from jaxobj.losses.survival import aft
 from jaxobj.objectives.metric import Metric
-from jaxobj.objectives.objective import Objective, objective
+from jaxobj.objectives.objective import Objective, objective, unwrapped
 from jaxobj.objectives.parameters import require_margin_first
+from jaxobj.objectives.rowwise import RowLoss
 
 __all__ = [
     "absolute",
@@ -78,12 +79,18 @@ def as_objective(loss: LossLike) -> Objective:
     return found if isinstance(found, Objective) else objective(found)
 
 
-def as_metric(metric: LossLike | Metric, training: Objective) -> Metric:
+def as_loss(loss: LossLike) -> RowLoss:
+    return unwrapped(as_objective(loss))
+
+
+def as_metric(metric: LossLike | Metric, training: RowLoss) -> Metric:
     """A plain function sees all the margins and labels, as the `training` objective reads them."""
     found = _named(metric) if isinstance(metric, str) else metric
     if isinstance(found, Metric):
         return found
     if isinstance(found, Objective):
-        return Metric(found, found.name)
+        return Metric(unwrapped(found), found.name)
+    if not callable(found):
+        raise TypeError(f"`metric` must be a name, an objective or a function, not {found!r}.")
     require_margin_first(found, "`metric`")
-    return Metric(training, "metric", found)
+    return Metric(training, getattr(found, "__name__", "metric").strip("<>"), found)

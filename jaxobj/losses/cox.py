@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.objectives.coupled.risk import Baseline, RiskSets
+from jaxobj.objectives.objective import wrapped
 
 
 def _is_observation(y: Mapping[str, Array]) -> Array:
     return jnp.isfinite(y["time"]) & ((y["event"] == 0) | (y["event"] == 1))
 
 
-@functools.partial(RiskSets.of, link=jnp.exp, labels=_is_observation)
+@functools.partial(wrapped, RiskSets, link=jnp.exp, labels=_is_observation)
 def cox(margin: Array, y: Baseline) -> Array:
     """The negative log partial likelihood, with Breslow's rule for tied times.
 

@@ -10,6 +10,7 @@ from jaxobj.objectives.coupled.lists import Shares
 from jaxobj.objectives.coupled.ndcg import is_relevance
 from jaxobj.objectives.coupled.pairs import pairwise
 from jaxobj.objectives.metric import Metric
+from jaxobj.objectives.objective import unwrapped, wrapped
 
 
 @pairwise
@@ -24,7 +25,7 @@ def lambdarank(lead: Array, labels: tuple[Array, Array]) -> Array:
     return softplus(-lead)
 
 
-@functools.partial(Shares.of, labels=is_relevance)
+@functools.partial(wrapped, Shares, labels=is_relevance)
 def listwise_softmax(log_share: Array, labels: tuple[Array, Array]) -> Array:
     """−Σ label · log softmax(margin), for labels ≥ 0; 0 if the query's labels are all equal."""
     label, total = labels
@@ -34,4 +35,4 @@ def listwise_softmax(log_share: Array, labels: tuple[Array, Array]) -> Array:
 
 # 1 − NDCG@`k`, with gains 2^label − 1, which is what `lambdarank` reports. Tied margins share their
 # ranks evenly, and a query whose labels are all 0 counts as perfect.
-ndcg = Metric(lambdarank, "ndcg")
+ndcg = Metric(unwrapped(lambdarank), "ndcg")

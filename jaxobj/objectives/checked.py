@@ -46,9 +46,14 @@ def safe_derivatives(
     return (g, h), derivative_status(g, h)
 
 
-def loss(objective: RowLoss, margin: Array, rows: Rows) -> tuple[Array, Status]:
+def row_losses(objective: RowLoss, margin: Array, rows: Rows) -> tuple[Array, Status]:
     losses = objective.row_losses(margin, rows)
-    return rows.mean_of_weighted(losses), derivative_status(losses)
+    return losses, derivative_status(losses)
+
+
+def loss(objective: RowLoss, margin: Array, rows: Rows) -> tuple[Array, Status]:
+    losses, status = row_losses(objective, margin, rows)
+    return rows.mean_of_weighted(losses), status
 
 
 @program(static_argnums=2)

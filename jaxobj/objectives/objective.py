@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any, Self, overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,59 +11,89 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import floats, require_rows, whole_number
+from jaxobj._core.arrays import count_rows, floats, require_rows
 from jaxobj._core.pytree import is_traced, pytree
 from jaxobj._core.status import (
     settle,
 )
 from jaxobj._core.types import Labels, Numbers, Parameter, PyTree
-from jaxobj.data.rows import Rows, read_offset, read_rows
 from jaxobj.kernels.sharding import any_mesh
-from jaxobj.objectives import checked, parameters
-from jaxobj.objectives.pickling import by_name, name_through_owner
+from jaxobj.objectives import checked
 from jaxobj.objectives.report import Report, report_on
 from jaxobj.objectives.rowwise import RowLoss
 
-MAX_OUTPUTS = 10_000
-_OPTIONS = ("outputs", "hessian", "link", "start", "labels")
+
+@dataclasses.dataclass
+class _Doc:
+    """A class keeps its docstring, and an objective has its loss's."""
+
+    of_class: str | None
+
+    def __get__(self, objective: "Objective | None", _: type) -> str | None:
+        return (objective and objective.function.__doc__) or self.of_class
 
 
 @pytree
-class Objective(RowLoss):
+class Objective:
     """A loss with its parameters and options. Make one with `jaxobj.objective`."""
 
+    _loss: RowLoss
+
+    @property
+    def name(self) -> str:
+        return self._loss.name
+
+    @property
+    def params(self) -> dict[str, Parameter]:
+        return self._loss.params
+
+    @property
+    def function(self) -> Callable[..., ArrayLike]:
+        return self._loss.function
+
+    @property
+    def link(self) -> Callable[..., PyTree] | None:
+        return self._loss.link
+
+    @property
+    def labels(self) -> Callable[..., ArrayLike] | None:
+        return self._loss.labels
+
+    @property
+    def outputs(self) -> int | Callable[..., int | None] | None:
+        return self._loss.outputs
+
+    @property
+    def hessian(self) -> str:
+        return self._loss.hessian
+
+    @property
+    def start(self) -> float | tuple[float, ...]:
+        return self._loss.start
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
     def __repr__(self) -> str:
-        return f"{self.name}({', '.join(f'{k}={v}' for k, v in self.params.items())})"
+        return repr(self._loss)
 
-    def with_params(self, **values: Parameter) -> Self:
+    def __call__(self, margin: ArrayLike, y: PyTree, *masks: Array, **named: Array) -> Array:
+        """The loss as it was written: of one row, pair or query, or of the batch."""
+        return self._loss(margin, y, *masks, **named)
+
+    def with_params(self, **values: Parameter) -> "Objective":
         """A copy with other values for the loss's named arguments."""
-        known, old = self.named_arguments(), self.params
-        if "**" not in known and (unknown := sorted(values.keys() - known.keys())):
-            raise TypeError(
-                f"The loss `{self.name}` has no parameter {unknown}; it has {list(known)}."
-            )
-        params = old | {k: parameters.normalise(v, old.get(k)) for k, v in values.items()}
-        traced = {k: v for k, v in params.items() if parameters.is_dynamic(v)}
-        fixed = tuple(sorted((k, v) for k, v in params.items() if k not in traced))
-        return dataclasses.replace(self, traced_params=traced, static_params=fixed)
+        return Objective(self._loss.with_params(**values))
 
-    def named_arguments(self) -> dict[str, Parameter]:
-        return parameters.named_arguments(self.function, skip=2)
-
-    def with_options(self, **options: Any) -> Self:
+    def with_options(self, **options: Any) -> "Objective":
         """A copy with other options; `jaxobj.objective` lists them."""
-        if unknown := sorted(options.keys() - set(_OPTIONS)):
-            raise TypeError(
-                f"Unknown option {unknown}. Choose from {_OPTIONS}, or use `with_params`."
-            )
-        if options.get("hessian", "full") not in ("diagonal", "full"):
-            raise ValueError(f"`hessian` must be 'diagonal' or 'full', not {options['hessian']!r}.")
-        if options.get("outputs") is not None and not callable(options["outputs"]):
-            options["outputs"] = whole_number(options["outputs"], "outputs", 1, MAX_OUTPUTS)
-        if "start" in options:
-            start = np.asarray(options["start"], float).tolist()
-            options["start"] = tuple(start) if isinstance(start, list) else start
-        return dataclasses.replace(self, **options)
+        return Objective(self._loss.with_options(**options))
+
+    def prediction(self, margin: Numbers) -> PyTree:
+        """The link, applied to each row of `margin`."""
+        count_rows(margin := floats(margin, "margin"), "margin")
+        return self._loss.prediction(margin)
 
     def derivatives(
         self,
@@ -103,13 +132,24 @@ class Objective(RowLoss):
         """The weighted mean of the loss over rows."""
         return self._run(checked.loss, margin, y, sample_weight, offset)
 
+    def row_losses(
+        self,
+        margin: Numbers,
+        y: Labels,
+        *,
+        sample_weight: Numbers | None = None,
+        offset: Numbers | None = None,
+    ) -> Array:
+        """Each row's loss, times its weight. Where rows are coupled, it is the row's share."""
+        return self._run(checked.row_losses, margin, y, sample_weight, offset)
+
     @any_mesh
     def intercept(
         self, y: Labels, *, sample_weight: Numbers | None = None, offset: Numbers | None = None
     ) -> Array:
         """The constant margin that minimises `loss`, or a finite stand-in if none does."""
-        rows, shape = self.read(y, sample_weight, offset)
-        return settle(*checked.intercept(self.identified(rows, shape), rows, shape))
+        rows, shape = self._loss.read(y, sample_weight, offset)
+        return settle(*checked.intercept(self._loss.identified(rows, shape), rows, shape))
 
     @any_mesh
     def check(
@@ -122,8 +162,10 @@ class Objective(RowLoss):
     ) -> Report:
         """A readable report on the loss for these labels, at the intercept or at `margin`."""
         at = None if margin is None else jnp.asarray(floats(margin, "margin"))
-        rows, shape = self.read(y, sample_weight, offset, None if at is None else at.shape[1:])
-        known = self.identified(rows, shape)
+        rows, shape = self._loss.read(
+            y, sample_weight, offset, None if at is None else at.shape[1:]
+        )
+        known = self._loss.identified(rows, shape)
         rows, status = checked.screened(known, rows, shape)
         status.check()
         if at is None:
@@ -135,39 +177,6 @@ class Objective(RowLoss):
             place, at = "the given margins", rows.shifted(at)
         return report_on(known, at, rows, f"{self!r} on {len(rows)} rows, at {place}:")
 
-    def prediction(self, margin: Array) -> PyTree:
-        """The link, applied to each row of `margin`."""
-        if self.link is None:
-            return margin
-        return jax.vmap(functools.partial(parameters.call_with, self.link, available=self.params))(
-            margin
-        )
-
-    def read(
-        self,
-        y: Labels,
-        sample_weight: Numbers | None,
-        offset: Numbers | None,
-        shape: tuple[int, ...] | None = None,
-    ) -> tuple[Rows, tuple[int, ...]]:
-        """The rows, and the shape of one row's margin, which is `shape` if that is given."""
-        rows = read_rows(y, sample_weight)
-        outputs = self.outputs
-        if callable(outputs):
-            outputs = (
-                None
-                if shape is not None
-                else parameters.call_with(outputs, rows, available=self.params)
-            )
-        if outputs is not None:
-            outputs = whole_number(outputs, "outputs", 1, MAX_OUTPUTS)
-            if shape not in (None, (outputs,)):
-                raise ValueError(
-                    f"The loss has {outputs} outputs, but a row of `margin` has shape {shape}."
-                )
-        shape = shape or (() if outputs is None else (outputs,))
-        return dataclasses.replace(rows, offset=read_offset(offset, len(rows), "y", shape)), shape
-
     @functools.partial(any_mesh, has_markers=False)  # so `jax.debug_nans` sees into the loss
     def _run[T](
         self,
@@ -177,8 +186,8 @@ class Objective(RowLoss):
         sample_weight: Numbers | None,
         offset: Numbers | None,
     ) -> T:
-        margin = floats(given, "margin")
-        rows, _ = self.read(y, sample_weight, offset, margin.shape[1:])
+        margin = self._loss.read_margin(given)
+        rows, _ = self._loss.read(y, sample_weight, offset, margin.shape[1:])
         require_rows(margin, "margin", len(rows), "y")
         shapes = {margin.shape[1:], getattr(rows.y, "shape", margin.shape)[1:]}
         if margin.ndim > 2 or (shapes == {(), (1,)} and self.outputs != 1):
@@ -186,14 +195,25 @@ class Objective(RowLoss):
                 f"`margin` has shape {margin.shape} and `y` has {jax.tree.map(jnp.shape, rows.y)}. "
                 "Use [n] for one output and [n, K] for several; flatten a column with `.ravel()`."
             )
-        is_derived = stage is not checked.loss or is_traced(self, margin, rows)
-        known = self.identified(rows, margin.shape[1:], is_derived=is_derived)
+        is_derived = stage not in (checked.loss, checked.row_losses) or is_traced(
+            self, margin, rows
+        )
+        known = self._loss.identified(rows, margin.shape[1:], is_derived=is_derived)
         return settle(*checked.run(stage, known, margin, rows))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        fields = [getattr(self, field.name) for field in dataclasses.fields(self)]
-        name_through_owner(self.function)
-        return type(self), tuple(map(by_name, fields))
+
+Objective.__doc__ = _Doc(Objective.__doc__)  # type: ignore[assignment]
+
+
+def unwrapped(objective: Objective) -> RowLoss:
+    """What the library works with."""
+    return objective._loss
+
+
+def wrapped(kind: type[RowLoss], loss: Callable[..., ArrayLike], **options: Any) -> Objective:
+    """A function, or the one in another objective with its settings, as a `kind` of loss."""
+    own = unwrapped(loss) if isinstance(loss, Objective) else RowLoss.of(loss)
+    return Objective(kind(**vars(own)).with_options(**options))
 
 
 @overload
@@ -223,12 +243,4 @@ def objective(loss: Callable[..., ArrayLike] | None = None, /, **options: Any) -
         return functools.partial(objective, **options)
     if isinstance(loss, Objective):
         return loss.with_options(**options)
-    if not callable(loss):
-        raise TypeError(
-            f"An objective must be a function `loss(margin, y)` or a name, not {loss!r}."
-        )
-    function, keywords = parameters.unwrap_partial(loss)
-    bare = Objective(function)
-    parameters.require_margin_first(function, f"The loss `{bare.name}`")
-    defaults = {k: v for k, v in bare.named_arguments().items() if v is not inspect.Parameter.empty}
-    return bare.with_params(**defaults).with_params(**keywords).with_options(**options)
+    return wrapped(RowLoss, loss, **options)

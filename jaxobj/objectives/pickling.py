@@ -20,10 +20,10 @@ def name_through_owner(function: Callable[..., object]) -> None:
     owner = _look_up(function, path)
     if getattr(owner, "function", None) is not function:
         return
-    for field in dataclasses.fields(owner):
-        value = getattr(owner, field.name)
+    for field in ("function", "link", "labels", "outputs"):
+        value = getattr(owner, field)
         if value is function or getattr(value, "__name__", "") == "<lambda>":
-            value.__module__, value.__qualname__ = function.__module__, f"{path}.{field.name}"
+            value.__module__, value.__qualname__ = function.__module__, f"{path}.{field}"
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.cpu import plug
 from jaxobj.kernels.cpu.arithmetic import Untranslatable
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.rowwise import RowLoss
 
 _MOST_PARAMS = 8
 _ACCEPTS, _LOSS = range(2)  # among the functions; the derivatives follow the loss
@@ -30,7 +30,7 @@ class _Kept:
 
 
 @pytree
-class _Plugged(Objective):
+class _Plugged(RowLoss):
     kept: _Kept = static(default=_Kept())
 
     def __call__(self, margin: ArrayLike, y: PyTree) -> Array:
@@ -48,14 +48,14 @@ class _Plugged(Objective):
 def _machine_code(
     objective: PyTreeDef, labels: PyTreeDef, dtypes: tuple[np.dtype, ...], is_derived: bool
 ) -> tuple[np.ndarray, object] | None:
-    def of_scalars(use: Callable[[Objective, Array, PyTree], Array]) -> Any:
+    def of_scalars(use: Callable[[RowLoss, Array, PyTree], Array]) -> Any:
         def function(*scalars: Array) -> Array:
             params, (margin, *y) = scalars[:shared], scalars[shared:]
             return use(objective.unflatten(params), margin, labels.unflatten(y))
 
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))
 
-    def curvature(loss: Objective, margin: Array, y: PyTree) -> Array:
+    def curvature(loss: RowLoss, margin: Array, y: PyTree) -> Array:
         return jax.jvp(lambda m: jax.grad(loss)(m, y), (margin,), (jnp.ones_like(margin),))[1]
 
     shared = objective.num_leaves
@@ -70,12 +70,12 @@ def _machine_code(
         return None
 
 
-def plugged(objective: Objective, rows: Rows, *, is_derived: bool = True) -> Objective:
+def plugged(objective: RowLoss, rows: Rows, *, is_derived: bool = True) -> RowLoss:
     """An identified objective of one output, as machine code if it is arithmetic on scalars."""
     (params, structure), (y, labels) = jax.tree.flatten(objective), jax.tree.flatten(rows.y)
     params, dtype = jax.device_get(params), float_type()
     if (
-        type(objective) is not Objective
+        type(objective) is not RowLoss
         or len(params) > _MOST_PARAMS
         or any(np.ndim(x) or np.asarray(x).dtype.kind != "f" for x in params)
         or any(x.ndim != 1 for x in y)

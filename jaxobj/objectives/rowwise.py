@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import along_rows, float_type
-from jaxobj._core.pytree import pytree, static
+from jaxobj._core.identity import identified
+from jaxobj._core.pytree import pytree
 from jaxobj._core.status import (
     Fault,
     Status,
@@ -23,10 +23,12 @@ from jaxobj._core.status import (
     flag_rows,
     weight_status,
 )
-from jaxobj._core.types import Parameter, PyTree
+from jaxobj._core.types import PyTree
+from jaxobj.data.keys import with_keys
 from jaxobj.data.rows import Rows
 from jaxobj.objectives import parameters
-from jaxobj.objectives.identity import identified
+from jaxobj.objectives.definition import Definition
+from jaxobj.objectives.one_row import SCOPE, require_one_row
 from jaxobj.steps.apart import Apart
 from jaxobj.steps.start import best_constant
 
@@ -34,37 +36,38 @@ _HESSIAN_CELLS = 2**24  # of full Hessians held at a time while their diagonals 
 
 
 @pytree
-class RowLoss:
-    """It implements `steps.loss.Loss`. `Objective` adds the methods that users call."""
+class RowLoss(Definition):
+    """It implements `steps.loss.Loss`. `Objective` wraps it for users."""
 
-    function: Callable[..., ArrayLike] = static()
-    traced_params: dict[str, Parameter] = dataclasses.field(default_factory=dict)
-    static_params: tuple[tuple[str, Parameter], ...] = static(default=())
-    outputs: int | Callable[..., int | None] | None = static(default=None)
-    hessian: str = static(default="diagonal")
-    link: Callable[..., PyTree] | None = static(default=None)
-    start: float | tuple[float, ...] = static(default=0.0)
-    labels: Callable[..., ArrayLike] | None = static(default=None)
+    is_rowwise: ClassVar[bool] = True
+    _UNIT: ClassVar[str] = "one row"
+    _MEND: ClassVar[str] = (
+        "For several outputs, set `outputs=` and sum over them; for one, flatten `y`."
+    )
 
-    @property
-    def name(self) -> str:
-        return getattr(self.function, "__name__", type(self.function).__name__)
-
-    @property
-    def params(self) -> dict[str, Parameter]:
-        return {**dict(self.static_params), **self.traced_params}
+    __repr__ = Definition.__repr__
 
     def __call__(self, margin: ArrayLike, y: PyTree) -> Array:
         """One row's loss."""
-        loss = self.function(margin, y, **self.params)
+        with jax.named_scope(SCOPE):
+            return self.scalar(margin, y)
+
+    def scalar(self, margin: ArrayLike, y: PyTree, **more: Array) -> Array:
+        loss = self.function(margin, with_keys(y), **(self.params | more))
         if loss is None or isinstance(loss, tuple | list | dict) or jnp.shape(loss) != ():
             shapes = jax.tree.map(jnp.shape, (loss, margin, y))
             raise ValueError(
-                f"The loss `{self.name}` must return a scalar for one row, but gave shape "
+                f"The loss `{self.name}` must return a scalar for {self._UNIT}, but gave shape "
                 f"{shapes[0]} for a margin of shape {shapes[1]} and a `y` of shape {shapes[2]}. "
-                "For several outputs, set `outputs=` and sum over them; for one, flatten `y`."
+                + self._MEND
             )
         return jnp.asarray(loss, jnp.result_type(margin, float))
+
+    def require_form(self, rows: Rows, shape: tuple[int, ...]) -> None:
+        require_one_row(self.scalar, self.name, rows.y, shape)
+
+    def with_learnt(self, params: dict[str, Array]) -> Self:
+        return dataclasses.replace(self, traced_params=self.traced_params | params)
 
     def identified(self, rows: Rows, shape: tuple[int, ...], *, is_derived: bool = True) -> Self:
         """For one call of a program on such rows, which may need only the loss itself."""
@@ -83,7 +86,7 @@ class RowLoss:
                 operator.and_, (jnp.isfinite(x).all() for x in jax.tree.leaves(y))
             )
         available = {**self.params, "outputs": shape[0] if shape else None}
-        return jnp.all(parameters.call_with(self.labels, y, available=available))
+        return jnp.all(parameters.call_with(self.labels, with_keys(y), available=available))
 
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         """Check the rows' values. Bad rows of weight 0 are replaced, so that no NaN leaks out."""
@@ -119,8 +122,14 @@ class RowLoss:
     def apart(self, margin: Array, rows: Rows, g: Array, h: Array) -> Apart:
         return Apart(self, margin, rows.y)
 
+    def separated(self, margin: Array, rows: Rows) -> tuple["RowLoss", Rows]:
+        return self, rows
+
+    def is_shapeless(self, margin: Array, rows: Rows) -> Array | None:
+        return None
+
     def find_intercept(self, rows: Rows, shape: tuple[int, ...]) -> Array:
-        return best_constant(self, rows, self.start_value(shape))
+        return best_constant(self, rows, self.start_value(shape), rows.sample())
 
     def evaluate(self, margin: Array, rows: Rows) -> tuple[Array, Array, Array]:
         """Each row's loss, gradient and Hessian."""
@@ -140,10 +149,12 @@ class RowLoss:
 
 
 def _use_losses(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> PyTree:
+    objective.require_form(rows, shape)
     rows, status = objective.screen(rows, shape)
     return status, objective.row_losses(jnp.zeros((len(rows), *shape)), rows)
 
 
 def _use_derivatives(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> PyTree:
+    objective.require_form(rows, shape)
     rows, status = objective.screen(rows, shape)
     return status, objective.evaluate(jnp.zeros((len(rows), *shape)), rows)

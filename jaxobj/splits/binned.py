@@ -1,5 +1,7 @@
 """The search between bins, for given nodes."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,13 +14,19 @@ from jaxobj.splits.candidates import (
     block_candidates,
 )
 from jaxobj.splits.nodes import best_splits, partition
-from jaxobj.splits.scan import Search
+from jaxobj.splits.scan import Gains, Search
 from jaxobj.splits.stats import Channels
 
 
 def footprint(data: BinnedData, nodes: int, channels: Channels) -> int:
     size, rows = channels.size, len(data) // (data.shards.size if data.shards else 1)
     return footprints.of_histograms(data.layout, rows, nodes, size, channels.is_full)
+
+
+def by_feature(data: BinnedData, by_block: Sequence[Array], axis: int) -> Array:
+    order = np.argsort([feature for block in data.blocks for feature in block.features])
+    joined = jnp.concatenate(by_block, axis)
+    return joined if len(by_block) == 1 else jnp.take(joined, order, axis)
 
 
 def all_gains(
@@ -29,18 +37,20 @@ def all_gains(
     search: Search,
     *,
     nodes: int,
-) -> tuple[Array, ...]:
+) -> Gains:
     histograms = kernel.histograms(
         data.stored, data.layout, stats, node, Shape(nodes, nodes, nodes)
     )
-    width, parts = data.bins - 1, []
-    for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search):
-        gain, missing_left = jax.vmap(own.gains)(candidates)
-        padding = ((0, 0), (0, 0), (0, max(0, width - gain.shape[2])))
-        filled = zip((gain, candidates.threshold, missing_left), (-np.inf, np.nan, 0), strict=True)
-        parts.append([jnp.pad(x, padding, constant_values=fill)[..., :width] for x, fill in filled])
-    order = np.argsort([feature for block in data.blocks for feature in block.features])
-    return tuple(jnp.concatenate(field, axis=1)[:, order] for field in zip(*parts, strict=True))
+
+    def widened(x: Array, fill: float) -> Array:
+        padding = (0, 0), (0, 0), (0, max(0, data.bins - 1 - x.shape[2])), (0, 0)
+        return jnp.pad(x, padding[: x.ndim], constant_values=fill)[:, :, : data.bins - 1]
+
+    parts = [
+        list(map(widened, jax.vmap(own.all_of)(candidates), (-np.inf, np.nan, 0, 0, 0)))
+        for _, own, candidates, _ in block_candidates(kernel, data, histograms, nodes, search)
+    ]
+    return Gains(*(by_feature(data, field, axis=1) for field in zip(*parts, strict=True)))
 
 
 def best(

@@ -11,7 +11,7 @@ from jaxobj.kernels.gpu import footprints
 from jaxobj.splits.candidates import (
     sorted_candidates,
 )
-from jaxobj.splits.scan import Candidates, Search
+from jaxobj.splits.scan import Candidates, Gains, Search
 from jaxobj.splits.stats import Channels
 
 _SORTED_TOGETHER = 2**21  # cells
@@ -19,7 +19,7 @@ _SORTED_TOGETHER = 2**21  # cells
 
 def footprint(X: Array, nodes: int, channels: Channels) -> int:
     cells = min(X.size, max(2 * len(X), _SORTED_TOGETHER))
-    return footprints.of_sorting(cells, channels.size) + 16 * nodes * X.size
+    return footprints.of_sorting(cells, channels.size) + (16 + 16 * channels.size) * nodes * X.size
 
 
 def _each_group[T](
@@ -52,13 +52,12 @@ def _each_group[T](
 
 def all_gains(
     kernel: Kernel, X: Array, stats: Stats, node: Array | None, search: Search, *, nodes: int
-) -> tuple[Array, ...]:
-    def action(candidates: Candidates) -> tuple[Array, Array, Array]:
-        gain, missing_left = search.gains(candidates)
-        return gain[:, :-1], candidates.threshold[:, :-1], missing_left[:, :-1]
+) -> Gains:
+    def action(candidates: Candidates) -> Gains:
+        return Gains(*(field[:, :-1] for field in search.all_of(candidates)))
 
     fields, _ = _each_group(kernel, X, stats, node, nodes, action)
-    return tuple(field.reshape(nodes, -1, len(X))[:, : X.shape[1]] for field in fields)
+    return Gains(*(x.reshape(nodes, -1, *x.shape[3:])[:, : X.shape[1]] for x in fields))
 
 
 def best(

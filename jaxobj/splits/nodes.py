@@ -29,7 +29,7 @@ def partition(
     """The rows at their roots, and the search with what those show."""
     rows = kernel.partition(
         data.stored, data.layout, stats, node, shape,
-        is_usable=search.is_usable, is_full=search.channels.is_full,
+        is_usable=search.is_usable, shows_sums=search.channels.is_full or search.score is not None,
     )  # fmt: skip
     if isinstance(rows, Summer) and shape.roots == 1:
         root = rows.newest(0, 1)

@@ -24,6 +24,7 @@ from jaxobj.splits.newton import (
     rounding_gain,
     split_gain,
 )
+from jaxobj.splits.score import TracedScore
 from jaxobj.splits.stats import Channels
 
 
@@ -31,6 +32,16 @@ class Candidates(NamedTuple):
     sides: Sides
     threshold: Array  # [features, candidates]; NaN where there is no candidate
     least_gain: Array | None = None  # [features, 1]: what luck alone would gain
+
+
+class Gains(NamedTuple):
+    """`[features, candidates]` arrays. The sums have their channels after that, with no count."""
+
+    gain: Array
+    threshold: Array
+    missing_left: Array
+    left: Array
+    right: Array
 
 
 class Pick(NamedTuple):
@@ -57,6 +68,7 @@ class Search:
     is_usable: Array | None = None  # [features]
     is_known: Array | None = None  # [categorical features, bins]: whether the root has rows there
     luck: Array | None = None  # [features]: the gain that each category adds by chance
+    score: TracedScore | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -82,7 +94,11 @@ class Search:
         gain, *weights = split_gain(*sides, parent, self.rules, self.bounds)
         is_allowed = self.has_rows(left) & self.has_rows(right)
         covers = [cover(side, self.rules) for side in sides]
-        is_allowed &= formulae.both_reach(covers[0], covers[1], self.rules.min_child_weight)
+        least = self.rules.min_child_weight
+        if self.score is not None:  # whose `h` may be negative
+            gain = self.score.gain(*sides) - self.rules.gamma
+            least = jnp.where(least > 0, least, -jnp.inf)
+        is_allowed &= formulae.both_reach(covers[0], covers[1], least)
         if self.min_rows is not None:
             is_allowed &= formulae.both_reach(left[-1], right[-1], self.min_rows)
         if sign is not None:
@@ -117,6 +133,13 @@ class Search:
             candidates.sides, if_left > gain
         )
 
+    def all_of(self, candidates: Candidates) -> "Gains":
+        gain, missing_left = self.gains(candidates)
+        below, above, missing = candidates.sides
+        sides = below + missing * missing_left[None], above + missing * ~missing_left[None]
+        left, right = (jnp.moveaxis(x[:-1], 0, -1) for x in sides)
+        return Gains(gain, candidates.threshold, missing_left, left, right)
+
     def _missing_left(self, sides: Sides, gains_more: Array) -> Array:
         below, above = (cover(self.channels.unpack(side), self.rules) for side in sides[:2])
         return formulae.missing_goes_left(self.has_rows(sides.missing), gains_more, below, above)
@@ -143,7 +166,8 @@ class Search:
         gain = jnp.where(
             pick.gain > -jnp.inf, jnp.where(missing_left, gains[1], gains[0]), -jnp.inf
         )
-        gain = formulae.without_rounding(gain, rounding_gain(whole, self.rules, parent))
+        if self.score is None:
+            gain = formulae.without_rounding(gain, rounding_gain(whole, self.rules, parent))
         children = below + missing * missing_left, above + missing * ~missing_left
         family = self.channels.unpack(jnp.concatenate([*children, total], axis=1))
         weights, covers = leaf_weight(family, self.rules, self.bounds), cover(family, self.rules)

@@ -1,4 +1,4 @@
-"""Rows that shape no tree, for a loss in which one output sets a scale.
+"""Rows that shape no tree, for a loss in which an output or a parameter sets a scale.
 
 A scale that is learnt from the residuals of an overfitted mean is too small. That gives those rows
 more weight, which overfits them further, and the loss has no floor to end it.
@@ -16,7 +16,7 @@ from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.splits.newton import Sums, leaf_weight
 from jaxobj.steps.curvature import Shape
-from jaxobj.steps.leaves import Leaves
+from jaxobj.steps.leaves import Leaves, Position
 from jaxobj.steps.look import diagonal
 
 _SHARE = 0.2
@@ -79,16 +79,18 @@ def held_back(rows: Rows, codes: Array) -> Array:
     return with_rows_on(rows.shards, _share_of(marks))
 
 
-def confirmed(leaves: Leaves, weight: Array, shape: Shape, is_held: Array) -> Array:
+def confirmed(
+    leaves: Leaves, weight: Array, shape: Shape, is_held: Array
+) -> tuple[Array, Position]:
     """What the held-back rows make of the leaves' weights, one output at a time.
 
     They set the level that all leaves share. The tree's departures from it are taken only if they
     lower those rows' loss.
     """
     held, rules = Rows(None, is_held.astype(weight.dtype)), leaves.rules
-    g, h = (leaves.rows.total(held.weighted(x)) for x in (shape.g, diagonal(shape.h)))
+    g, h = (leaves.rows.total(held.weighted(x)).ravel() for x in (shape.g, diagonal(shape.h)))
     level = jnp.broadcast_to(leaf_weight(Sums(g, h), rules), weight.shape)
-    mass = leaves.sums(leaves.rows.only(leaves.drawn).weighted(jnp.ones_like(shape.g[:, 0])))
+    mass = leaves.sums(leaves.rows.only(leaves.drawn).weighted(jnp.ones_like(leaves.start.losses)))
     departure = weight - ((mass * weight).sum(0) / jnp.where(mass.any(), mass.sum(), 1))[None]
     moves, outputs = jnp.stack([level, departure]), weight.shape[1]
     frozen, held, fixed = lax.stop_gradient((leaves, held, moves))
@@ -108,4 +110,5 @@ def confirmed(leaves: Leaves, weight: Array, shape: Shape, is_held: Array) -> Ar
 
     start = jnp.zeros((2, 1, outputs), bool), frozen.start.losses
     taken, _ = lax.fori_loop(0, 2 * outputs, consider, start)
-    return rules.limit((taken * moves).sum(0))
+    weight = rules.limit((taken * moves).sum(0))
+    return weight, leaves.after(weight)

@@ -8,7 +8,7 @@ from jaxobj.steps.curvature import shape_at
 from jaxobj.steps.held_back import EVIDENCE, held_back_blindly
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
-from jaxobj.steps.survey import Survey
+from jaxobj.steps.survey import Survey, as_seen
 
 _DOUBT = 0.1  # not 0, since a tree cannot shrink an offset, or a column that it was not given
 
@@ -26,7 +26,10 @@ def for_learners(
     objective: Loss, look: Look, margin: Array, rows: Rows, unit: Array | None = None
 ) -> tuple[Array, Array, Array]:
     """The gradient and the curvature, and the unit that they are divided by."""
-    shape = shape_at(objective, look, margin, rows, _sample_index(rows), goes_all_the_way=True)
+    own, rows = as_seen(objective, margin, rows)
+    if own is not objective:
+        look = look.rescaled(own, margin, rows, _sample_index(rows))
+    shape = shape_at(own, look, margin, rows, _sample_index(rows), goes_all_the_way=True)
     if unit is None:
         unit = shape.unit.min() if shape.h.ndim == 3 else shape.unit[None]
     return shape.g / unit, shape.h / unit, unit

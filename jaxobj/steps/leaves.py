@@ -15,7 +15,7 @@ from jaxobj.steps.homes import homes
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.search import backtrack, line_search, root_shift
-from jaxobj.trees.grow import leaf_sums
+from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
 
 
@@ -54,9 +54,12 @@ class Leaves:
     def sums(self, values: Array) -> Array:
         return leaf_sums(values, self.leaf, len(self.tree.left), self.rows.shards)
 
-    def _trees(self, step: Array) -> Array:
+    def by_row(self, step: Array) -> Array:
         own = step.at[self.leaf].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return self.start.trees + own.reshape(self.start.trees.shape)
+        return own.reshape(self.start.trees.shape)
+
+    def _trees(self, step: Array) -> Array:
+        return self.start.trees + self.by_row(step)
 
     def moved(self, step: Array) -> Array:
         """The margins after each row takes its leaf's step."""

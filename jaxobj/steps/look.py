@@ -1,15 +1,18 @@
 """What a loss is like where training starts, judged from its behaviour and never from its name."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.control import only_if, with_tangent_of
-from jaxobj._core.pytree import pytree
+from jaxobj._core.pytree import pytree, static
 from jaxobj.data.rows import Rows
 from jaxobj.steps.apart import FLAT, Apart
 from jaxobj.steps.homes import choose_home
+from jaxobj.steps.loss import Loss
 
 _FLAT_ROWS = 0.01  # the share that may be flat; the leaves' guard copes with so few
 _NEGLIGIBLE = 1e-3  # of the sample's own curvature
@@ -31,6 +34,13 @@ class Look:
     are_tied: Array  # whether one output's slope may depend on another output
     has_scale: Array  # whether one output can scale another's slope many times over
     influence: Array | None = None  # see `Regularizers`
+    is_any_size: bool = static(default=False)  # so that a curvature near 1 means nothing
+
+    def rescaled(self, objective: Loss, margin: Array, rows: Rows, index: Array) -> "Look":
+        """For a loss whose size changes from round to round, as one with shared values does."""
+        apart = objective.apart(margin, rows, *objective.evaluate(margin, rows)[1:])
+        peak, dip = _extremes(apart.take(index[::8]))
+        return dataclasses.replace(self, peak=peak, dip=dip, is_any_size=True)
 
 
 def diagonal(h: Array) -> Array:

@@ -1,6 +1,6 @@
 """What the step rule asks of an objective, whether it is of a row, a pair, a list or a risk set."""
 
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from jax import Array
 
@@ -10,6 +10,8 @@ from jaxobj.steps.apart import Apart
 
 class Loss(Protocol):
     """Margins include the offset, results are weighted, and nothing is checked."""
+
+    is_rowwise: ClassVar[bool]  # so that a sample of the rows can stand for all
 
     def row_losses(self, margin: Array, rows: Rows) -> Array:
         """`[rows]` parts that add up to the loss of the batch."""
@@ -31,3 +33,12 @@ class Loss(Protocol):
 
     def apart(self, margin: Array, rows: Rows, g: Array, h: Array) -> Apart:
         """Each row as a problem of its own, given what `evaluate` found at `margin`."""
+
+    def with_learnt(self, params: dict[str, Array]) -> "Loss":
+        """With other values for some of its traced parameters."""
+
+    def separated(self, margin: Array, rows: Rows) -> tuple["Loss", Rows]:
+        """What the rule works on: itself or, for a whole batch, a loss for each of these rows."""
+
+    def is_shapeless(self, margin: Array, rows: Rows) -> Array | None:
+        """For a whole batch, whether it has no slope or no curvature there; see `anchor`."""

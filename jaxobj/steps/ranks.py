@@ -17,8 +17,8 @@ from jaxobj._core.pytree import is_traced
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.steps.held_back import folds_by_place
-from jaxobj.trees.grow import leaf_sums
 from jaxobj.trees.ranked import RANK_BINS, Ranked
+from jaxobj.trees.sums import leaf_sums
 
 _FEW_CATEGORIES = 16  # cannot memorise much, however few rows they have
 _AMPLE_ROWS = 100  # in a typical category: its own mean is then wrong by 1% of the variance

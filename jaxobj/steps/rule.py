@@ -29,19 +29,24 @@ class Plan(NamedTuple):
 
     look: Look
     sample: Array  # the positions of rows that stand for all
-    is_held: Array | None  # None for one output, which cannot set another's scale
+    is_held: Array | None  # None for one output, unless parameters are learnt
+    holds_back: Array | None = None
 
     @classmethod
-    def of(cls, survey: Survey, codes: Array, earlier: "Plan | None") -> "Plan":
+    def of(cls, survey: Survey, codes: Array, earlier: "Plan | None", learns: bool) -> "Plan":
         """Rows that an `earlier` plan held back stay so, since no tree has seen them."""
         look, rows, index = survey.look(), survey.rows, survey.places
-        if survey.g[0].size == 1:
+        if survey.g[0].size == 1 and not learns:
             return cls(look, index, None)
-        is_held = jnp.zeros(len(rows), bool)
+        is_held, holds_back = jnp.zeros(len(rows), bool), look.has_scale | learns
         if earlier is not None and earlier.is_held is not None:
-            is_held = earlier.is_held & look.has_scale
+            is_held = earlier.is_held & holds_back
         choose = functools.partial(held_back, lax.stop_gradient(rows), codes)
-        return cls(look, index, only_if(look.has_scale & ~is_held.any(), choose, is_held))
+        return cls(look, index, only_if(holds_back & ~is_held.any(), choose, is_held), holds_back)
+
+    def rescaled(self, at: "Round") -> "Plan":
+        margin = at.rows.at_constant(at.start.intercept)
+        return self._replace(look=self.look.rescaled(at.objective, margin, at.rows, self.sample))
 
 
 class Round(NamedTuple):
@@ -67,19 +72,21 @@ class Step(NamedTuple):
     tree: Tree  # before the learning rate
     end: Position
     kind: Array  # an index into `STEPS`
+    leaves: Leaves
+    h: Array  # what the tree was grown on
 
 
 def newton_step(at: Round) -> Step:
     _, g, h = at.objective.evaluate(at.start.margin(at.rows), at.rows.only(at.drawn))
     leaves = at.leaves(g, h, at.rules)
-    return Step(leaves.tree, leaves.after(leaves.tree.value), jnp.int8(0))
+    return Step(leaves.tree, leaves.after(leaves.tree.value), jnp.int8(0), leaves, h)
 
 
 def _in_units(rules: Regularizers, look: Look, shape: Shape) -> Regularizers:
     return dataclasses.replace(rules, unit=shape.unit.ravel(), influence=look.influence)
 
 
-def _monotone(tree: Tree, weight: Array, signs: Array | None) -> Array:
+def within_monotone(tree: Tree, weight: Array, signs: Array | None) -> Array:
     if signs is None:
         return weight
     cover = jnp.where(tree.cover > 0, lax.stop_gradient(tree.cover), 1)[:, None]
@@ -94,9 +101,8 @@ def plain_step(at: Round, plan: Plan) -> Step:
     )
     leaves = at.leaves(shape.g, shape.h, _in_units(at.rules, plan.look, shape))
     end = leaves.after(leaves.tree.value)
-    return Step(
-        leaves.tree, end, (~shape.is_true | leaves.is_uphill(end, shape.g).any()).astype(jnp.int8)
-    )
+    is_searched = ~shape.is_true | leaves.is_uphill(end, shape.g).any()
+    return Step(leaves.tree, end, is_searched.astype(jnp.int8), leaves, shape.h)
 
 
 def auto_step(at: Round, plan: Plan) -> Step:
@@ -107,21 +113,21 @@ def auto_step(at: Round, plan: Plan) -> Step:
     if plan.is_held is not None:
         g, h = (jnp.where(along_rows(plan.is_held, x), 0, x) for x in (g, h))
     leaves = at.leaves(g, h, rules)
+    if plan.is_held is not None:
+        drawn = jnp.where(plan.is_held, 0, 1.0 if at.drawn is None else at.drawn)
+        leaves = dataclasses.replace(leaves, drawn=drawn.astype(margin.dtype))
     tree, end = leaves.tree, leaves.after(leaves.tree.value)
     is_searched = ~shape.is_true | Leaves.is_uphill(*lax.stop_gradient((leaves, end, shape.g)))
 
     def search() -> tuple[Array, Position]:
-        own = leaves
-        if plan.is_held is not None:
-            drawn = jnp.where(plan.is_held, 0, 1.0 if at.drawn is None else at.drawn)
-            own = dataclasses.replace(leaves, drawn=drawn.astype(margin.dtype))
-        found = searched_weights(own, look, shape.reach)
+        found = searched_weights(leaves, look, shape.reach)
         weight = jnp.where((is_searched & tree.is_leaf)[:, None], found, tree.value)
-        weight = _monotone(tree, weight, at.monotone)
-        if (is_held := plan.is_held) is not None:
-            weight = only_if(look.has_scale, lambda: confirmed(own, weight, shape, is_held), weight)
+        weight = within_monotone(tree, weight, at.monotone)
         return weight, leaves.after(weight)
 
     weight, end = only_if(is_searched.any(), search, (tree.value, end))
+    if plan.is_held is not None and plan.holds_back is not None:
+        confirm = functools.partial(confirmed, leaves, weight, shape, plan.is_held)
+        weight, end = only_if(plan.holds_back, confirm, (weight, end))
     kind = jnp.where(shape.is_true, is_searched.any(), 2).astype(jnp.int8)
-    return Step(dataclasses.replace(tree, value=weight), end, kind)
+    return Step(dataclasses.replace(tree, value=weight), end, kind, leaves, h)

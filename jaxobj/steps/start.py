@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxobj._core.control import only_if, with_tangent_of
 from jaxobj._core.pytree import pytree
-from jaxobj.data.rows import Rows
+from jaxobj.data.rows import SAMPLE_SIZE, Rows
 from jaxobj.steps.apart import FLAT, WINDOW
 from jaxobj.steps.homes import label_margins
 from jaxobj.steps.loss import Loss
@@ -22,7 +22,7 @@ from jaxobj.steps.search import (
     solve_symmetric,
 )
 
-_MOST_STEPS = 50
+MOST_STEPS = 50
 _NEWTON_RUN = 8  # far out on an exponential, Newton's steps all succeed, and all are short
 _LABELS_TRIED = 128
 _FADED = 1e-6  # of the slope at the start: how near a minimum at infinity counts as reached
@@ -30,7 +30,7 @@ _ALIKE = 1e-3  # the relative difference within which two outputs are twins
 
 
 @pytree
-class _Constants:
+class Constants:
     """The loss as a function of a constant margin, which is flat here whatever its `like` is."""
 
     objective: Loss
@@ -48,6 +48,10 @@ class _Constants:
 
     def slope(self, value: Array) -> Array:
         return self.rows.total(self.slopes(value))
+
+    def plain_slope(self, value: Array) -> Array:
+        """Less exact than `slope`, and quicker to differentiate."""
+        return self.slopes(value).sum(0)
 
     def rise(self, before: Array, value: Array) -> tuple[Array, Array]:
         """How much higher the loss is than `before`, and how much of that may be rounding."""
@@ -86,19 +90,18 @@ def _jacobian(slope: Function, value: Array) -> Array:
     return lax.map(lambda axis: jax.jvp(slope, (value,), (axis,))[1], axes)
 
 
-def _best_guess(sample: _Constants, start: Array) -> Array:
+def _best_guess(sample: Constants, start: Array) -> Array:
     """`start`, or a label that does better: a non-convex loss has many valleys."""
     zero = sample.margin(0 * start)
-    labels = [
-        (x - zero)[:: -(-len(x) // _LABELS_TRIED)] for x in label_margins(sample.rows.y, zero)
-    ]
+    tried = max(2, _LABELS_TRIED * SAMPLE_SIZE // max(len(zero), SAMPLE_SIZE))
+    labels = [(x - zero)[:: -(-len(x) // tried)] for x in label_margins(sample.rows.y, zero)]
     guesses = jnp.concatenate([start[None], *(x.reshape(len(x), -1) for x in labels)])
     losses = jax.vmap(lambda guess: sample.losses(guess).sum())(guesses)
     return guesses[jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))]
 
 
 def _direction(
-    whole: _Constants, sample: _Constants, value: Array, g: Array, are_tied: Array
+    whole: Constants, sample: Constants, value: Array, g: Array, are_tied: Array
 ) -> Array:
     """A way down that needs no curvature, and is blind to the outputs' units."""
     if len(g) == 1:
@@ -113,14 +116,20 @@ def _direction(
     )
 
 
-def _minimise(whole: _Constants, sample: _Constants, guess: Array, project: Function) -> Array:
+def minimise(
+    whole: Constants,
+    sample: Constants,
+    guess: Array,
+    project: Function = lambda step: step,
+    most_steps: int = MOST_STEPS,
+) -> Array:
     """Newton's method for as long as it keeps its promises, and a line search when it does not."""
-    scale = whole.rows.total_weight() / len(sample.rows)
+    scale = whole.rows.total_weight() / sample.rows.total_weight()
 
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, stalls, value = state
         before, g = whole.losses(value), project(whole.slope(value))
-        hessian = scale * _jacobian(lambda value: sample.slopes(value).sum(0), value)
+        hessian = scale * _jacobian(sample.plain_slope, value)
         step = -project(solve_symmetric(hessian, g))
         promised, (rise, noise) = -(g * step).sum() / 2, whole.rise(before, value + step)
         has_newton = (promised > 0) & (promised < jnp.inf) & ((step != 0) | (g == 0)).all()
@@ -138,7 +147,7 @@ def _minimise(whole: _Constants, sample: _Constants, guess: Array, project: Func
         return count + 1, jnp.where(rise < -noise, 0, stalls + 1), value + step
 
     def is_unfinished(state: tuple[Array, Array, Array]) -> Array:
-        return (state[0] < _MOST_STEPS) & (state[1] < 2)
+        return (state[0] < most_steps) & (state[1] < 2)
 
     return lax.while_loop(is_unfinished, improve, (jnp.int32(0), jnp.int32(0), guess))[2]
 
@@ -151,14 +160,14 @@ def _twins(g: Array, value: Array) -> Array:
     return are_alike | jnp.eye(len(value), dtype=bool)
 
 
-def _off_the_saddle(whole: _Constants, sample: _Constants, guess: Array) -> Array:
+def _off_the_saddle(whole: Constants, sample: Constants, guess: Array) -> Array:
     """A mixture's components start as twins, which no step could part.
 
     So they first move as one, while their shares, which have no slope until then, stay still. Then
     they are spread over a typical distance, and everything moves.
     """
     if len(guess) == 1:
-        return _minimise(whole, sample, guess, lambda step: step)
+        return minimise(whole, sample, guess)
     g, order = sample.slopes(guess), jnp.arange(len(guess))
     twins = _twins(g, guess) & (abs(g).mean(0) > 8 * np.finfo(g.dtype).eps)[None]
     as_one = twins / jnp.maximum(twins.sum(1, keepdims=True), 1).astype(g.dtype)
@@ -170,12 +179,12 @@ def _off_the_saddle(whole: _Constants, sample: _Constants, guess: Array) -> Arra
             return jnp.where(has_twins & (count == 0), (as_one * step[None]).sum(1), step)
 
         value = only_if(count > 0, lambda: value + ranks * sample.reach(value), value)
-        return _minimise(whole, sample, value, project)
+        return minimise(whole, sample, value, project)
 
     return lax.fori_loop(0, 1 + has_twins, attempt, guess)
 
 
-def _runs_away(whole: _Constants, start: Array, value: Array) -> Array:
+def runs_away(whole: Constants, start: Array, value: Array) -> Array:
     """For each output, whether the loss never comes back up beyond `value`, alone or with all."""
     before, outputs = whole.losses(value), jnp.arange(len(value))
     faded = _FADED * whole.rows.total(abs(whole.slopes(start)))
@@ -194,12 +203,12 @@ def _runs_away(whole: _Constants, start: Array, value: Array) -> Array:
     return (value != start) & (found[: len(value)] | found[-1])
 
 
-def _short_of_infinity(whole: _Constants, start: Array, value: Array, runs_away: Array) -> Array:
+def _short_of_infinity(whole: Constants, start: Array, value: Array, is_endless: Array) -> Array:
     """If all rows pull one way, go until the pull fades. If not, stay where each can be heard."""
-    value = jnp.where(runs_away, start, value)
+    value = jnp.where(is_endless, start, value)
     slopes = whole.slopes(value)
     g = whole.rows.total(slopes)
-    downhill = -jnp.sign(g) * (runs_away & ~(slopes * jnp.sign(g)[None] < 0).any(0))
+    downhill = -jnp.sign(g) * (is_endless & ~(slopes * jnp.sign(g)[None] < 0).any(0))
 
     def slope(distance: Array) -> Array:
         return downhill * whole.slope(value + downhill * distance) + _FADED * abs(g)
@@ -211,7 +220,7 @@ def _short_of_infinity(whole: _Constants, start: Array, value: Array, runs_away:
     return jnp.where(silences_another, value, far)
 
 
-def _shift(whole: _Constants, sample: _Constants, value: Array, is_minimum: Array) -> Array:
+def minimiser_shift(whole: Constants, sample: Constants, value: Array, is_minimum: Array) -> Array:
     """A stand-in whose derivative is the minimiser's, by the implicit function theorem."""
     sample, value = lax.stop_gradient((sample, value))
     windows = jnp.diag(WINDOW * sample.reach(value))
@@ -230,29 +239,44 @@ def _shift(whole: _Constants, sample: _Constants, value: Array, is_minimum: Arra
     return -solve_symmetric(curvature, jnp.where(use_exact, whole.slope(value), averaged(value)))
 
 
-def best_constant(objective: Loss, rows: Rows, start: Array) -> Array:
-    """For a loss of each row, whose curvature a sample of them can stand for."""
-    given = _Constants(objective, rows, start), _Constants(objective, rows.sample(), start)
+def best_constant(objective: Loss, rows: Rows, start: Array, few: Rows) -> Array:
+    """For a loss whose curvature a `few` of the rows can stand for."""
+    given = Constants(objective, rows, start), Constants(objective, few, start)
     (whole, sample), origin = lax.stop_gradient(given), start.ravel()
     value = _off_the_saddle(whole, sample, _best_guess(sample, origin))
-    runs_away = _runs_away(whole, origin, value)
-    short = functools.partial(_short_of_infinity, whole, origin, value, runs_away)
-    value = only_if(runs_away.any(), short, value)
-    return with_tangent_of(_shift, value, *given, value, ~runs_away).reshape(start.shape)
+    is_endless = runs_away(whole, origin, value)
+    short = functools.partial(_short_of_infinity, whole, origin, value, is_endless)
+    value = only_if(is_endless.any(), short, value)
+    return with_tangent_of(minimiser_shift, value, *given, value, ~is_endless).reshape(start.shape)
+
+
+def _has_slope(whole: Constants, value: Array) -> Array:
+    """For each output, whether the rows' slopes add up to more than rounding."""
+    slopes = whole.slopes(value)
+    g, size = whole.rows.total(slopes), whole.rows.total(abs(slopes))
+    return (abs(g) > np.sqrt(np.finfo(g.dtype).eps) * size) | (size == 0)
+
+
+def best_shared_constant(objective: Loss, rows: Rows, start: Array) -> Array:
+    """For a loss of the whole batch. It stays at `start` if no level is better than another."""
+    whole = lax.stop_gradient(Constants(objective, rows, start))
+    has_slope = _has_slope(whole, start.ravel()).any()
+    return only_if(has_slope, lambda: best_constant(objective, rows, start, rows), start)
 
 
 def best_level(objective: Loss, rows: Rows, start: Array) -> Array:
     """For one output of any loss. It stays at `start` if only differences between rows count."""
-    given = _Constants(objective, rows, start)
+    given = Constants(objective, rows, start)
     whole, origin = lax.stop_gradient(given), start.ravel()
-    before, slopes = whole.losses(origin), whole.slopes(origin)
-    g, size = whole.rows.total(slopes), whole.rows.total(abs(slopes))
+    before, g = whole.losses(origin), whole.slope(origin)
 
     def search() -> tuple[Array, Array]:
         value = origin + whole.searched(origin, g, -jnp.sign(g), before)
-        is_minimum = ~_runs_away(whole, origin, value)
+        is_minimum = ~runs_away(whole, origin, value)
         return jnp.where(is_minimum, value, origin), is_minimum
 
-    has_slope = (abs(g) > np.sqrt(np.finfo(g.dtype).eps) * size)[0]
+    has_slope = _has_slope(whole, origin)[0]
     value, is_minimum = only_if(has_slope, search, (origin, jnp.array([False])))
-    return with_tangent_of(_shift, value, given, given, value, is_minimum).reshape(start.shape)
+    return with_tangent_of(minimiser_shift, value, given, given, value, is_minimum).reshape(
+        start.shape
+    )

@@ -7,9 +7,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.data.rows import Rows
+from jaxobj.steps.anchor import anchor
 from jaxobj.steps.apart import Apart, without_cusps
 from jaxobj.steps.look import Look, look_at
 from jaxobj.steps.loss import Loss
+
+
+def as_seen(objective: Loss, margin: Array, rows: Rows) -> tuple[Loss, Rows]:
+    """What the rule works on at `margin`."""
+    if (is_shapeless := objective.is_shapeless(margin, rows)) is None:
+        return objective, rows
+    return objective.separated(anchor(objective, margin, rows, is_shapeless, is_shapeless), rows)
 
 
 class Survey(NamedTuple):
@@ -22,6 +30,7 @@ class Survey(NamedTuple):
 
     @classmethod
     def at(cls, objective: Loss, margin: Array, rows: Rows, index: Array) -> "Survey":
+        objective, rows = as_seen(objective, margin, rows)
         raw = objective.evaluate(margin, rows)
         g, h = without_cusps(*raw)
         return cls(rows, index, raw, g, h, objective.apart(margin, rows, g, h))

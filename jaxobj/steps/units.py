@@ -76,7 +76,7 @@ def newton_unit(look: Look, rows: Rows, g: Array, h: Array) -> Array:
         lambda: jnp.where(is_unbounded, _curvature_of(_unevenness(rows, g), rows, h), peak),
         peak,
     )
-    return _finished(_plain_near_one(size), rows)
+    return _finished(size if look.is_any_size else _plain_near_one(size), rows)
 
 
 def secant_unit(look: Look, rows: Rows, g: Array, h: Array) -> Array:

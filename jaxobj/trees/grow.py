@@ -14,16 +14,17 @@ from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
 from jaxobj._core.types import Columns, Interactions, Monotone, Numbers
 from jaxobj.data.binning import BinnedData, bin_features
-from jaxobj.kernels.base import Kernel, Stats
-from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.kernels.base import Stats
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.newton import Regularizers, leaf_weight
 from jaxobj.splits.scan import Search
-from jaxobj.splits.stats import Channels, as_columns, read_stats, stats_status
+from jaxobj.splits.score import Score, ScoreFunction, leading, on_kernel_for, read_score
+from jaxobj.splits.stats import Channels, as_columns, stats_status
 from jaxobj.trees.growth import grow
 from jaxobj.trees.limits import Limits, read_key, read_limits
 from jaxobj.trees.monotone import constrain
+from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
 
 
@@ -47,16 +48,6 @@ def as_binned(
     return X
 
 
-def _group_sums(kernel: Kernel, values: Array, leaf: Array, *, nodes: int) -> Array:
-    return kernel.across_devices(kernel.group_sums(values, leaf, nodes)).astype(values.dtype)
-
-
-def leaf_sums(values: Array, leaf: Array, nodes: int, shards: RowShards | None) -> Array:
-    """`[nodes, channels]` sums of each row's `values` at its leaf."""
-    columns = values.reshape(len(values), -1)
-    return on_kernel(_group_sums, columns, leaf, nodes=nodes, shards=shards, in_rows=0)
-
-
 def _newton_weights(
     shards: RowShards | None, tree: Tree, leaf: Array, stats: Stats, search: Search
 ) -> Array:
@@ -70,10 +61,11 @@ def _newton_weights(
 
 def grow_on(
     data: BinnedData, g: Array, h: Array, rules: Regularizers, limits: Limits,
-    counts: Array | None = None,
+    counts: Array | None = None, score: Score | None = None,
 ) -> tuple[Tree, Array]:  # fmt: skip
     """A tree with `[nodes, outputs]` Newton weights, and each row's leaf. Nothing is checked."""
-    channels = Channels.of(g, h)._replace(counts_rows=limits.min_rows is not None)
+    counts_rows = limits.min_rows is not None or score is not None
+    channels = Channels.of(g, h)._replace(counts_rows=counts_rows)
     stats = as_columns(g, h)
     if channels.counts_rows:
         ones = jnp.ones(len(g), g.dtype) if counts is None else counts.astype(g.dtype)
@@ -81,9 +73,9 @@ def grow_on(
     signs = None if limits.monotone is None else limits.monotone[limits.sources(data.shape[1])]
     search = Search(
         rules, channels, data.has_missing, min_rows=limits.min_rows, monotone=signs,
-        is_usable=limits.is_usable, luck=limits.luck,
+        is_usable=limits.is_usable, luck=limits.luck, score=score.traced(g, h) if score else None,
     )  # fmt: skip
-    tree, leaf = on_kernel(
+    tree, leaf = on_kernel_for(score)(
         grow, *lax.stop_gradient((data, stats, counts, search, limits)),
         shards=data.shards, in_rows=(data.row_axes(), 0, 0, None, None), out_rows=(None, 0),
         footprint=footprint(data, limits.sizes.width, channels),
@@ -95,13 +87,19 @@ def grow_on(
 
 @program
 def _grow_tree(
-    data: BinnedData, g: Array, h: Array, rules: Regularizers, limits: Limits, key: Array | None
+    data: BinnedData,
+    g: Array,
+    h: Array,
+    rules: Regularizers,
+    limits: Limits,
+    key: Array | None,
+    score: Score | None,
 ) -> Tree:
-    tree, _ = grow_on(data, g, h, rules, limits.drawn_by(key))
+    tree, _ = grow_on(data, g, h, rules, limits.drawn_by(key), score=score)
     overflow = flag(Fault.OVERFLOW, jnp.any(tree.gain == jnp.inf))
     options = rules.status(h.ndim == 3), limits.status()
     status = first_fault(data.status, *options, stats_status(g, h), overflow)
-    value = status.poison(tree.value.reshape(-1, *g.shape[1:]))
+    value = status.poison(leading(tree.value, score.shapes[0] if score else g.shape[1:]))
     return dataclasses.replace(tree, value=value, status=status)
 
 
@@ -113,6 +111,7 @@ def grow_tree(
     *,
     max_depth: int | None = None,
     max_leaves: int | None = None,
+    score: ScoreFunction | None = None,
     max_bins: int | None = None,
     categorical: Columns | None = None,
     monotone: Monotone | None = None,
@@ -123,15 +122,18 @@ def grow_tree(
     gamma: ArrayLike = 0.0,
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
-    min_child_weight: ArrayLike = 1.0,
+    min_child_weight: ArrayLike | None = None,
     min_child_rows: ArrayLike = 1,
 ) -> Tree:
     """Grow one tree whose leaves hold Newton weights. The options are those of `fit`.
 
     It grows level by level to `max_depth` (6 if None) or, given `max_leaves`, best first.
+    `score` is as in `split_gains`. `min_child_weight` is 1 if None, or 0 with a `score`.
     """
     data = as_binned(X, max_bins, categorical)
-    g, h = with_rows_on(data.shards, read_stats(gradient, hessian))
+    own, g, h = read_score(score, gradient, hessian)
+    g, h = with_rows_on(data.shards, (g, h))
+    min_child_weight = float(score is None) if min_child_weight is None else min_child_weight
     require_rows(g, "gradient", len(data), "X")
     rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight)
     limits = read_limits(
@@ -139,6 +141,6 @@ def grow_tree(
         colsample_node,
     )  # fmt: skip
     key = read_key(key, colsample_node=limits.node_share)
-    tree = _grow_tree(data.anonymous(), g, h, rules, limits, key)
+    tree = _grow_tree(data.anonymous(), g, h, rules, limits, key, own)
     raise_if_known(tree.status)
     return dataclasses.replace(tree, schema=data.schema)

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj.data.binning import BinnedData
+from jaxobj.data.extending import with_columns
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on
 from jaxobj.splits.newton import Regularizers
@@ -39,7 +40,7 @@ class Ranked:
         of_rows, of_codes, is_telling = (
             x.reshape(-1, *x.shape[2:]) for x in (of_rows, of_codes, is_telling)
         )
-        wider = data.with_columns(with_rows_on(data.shards, of_rows.T), RANK_BINS)
+        wider = with_columns(data, with_rows_on(data.shards, of_rows.T), RANK_BINS)
         return cls(wider, columns, of_codes, is_telling, is_present, is_thin, data.values())
 
     @property

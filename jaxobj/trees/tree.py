@@ -2,24 +2,30 @@
 
 import dataclasses
 import weakref
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import member_index
+from jaxobj._core.arrays import member_index, require_rows
 from jaxobj._core.padding import is_on_host, padded
 from jaxobj._core.process import allows_nan
 from jaxobj._core.pytree import is_traced, pytree, static
-from jaxobj._core.status import Status
+from jaxobj._core.status import Status, first_fault, raise_if_known
 from jaxobj._core.types import EitherArray, Numbers, Selection
 from jaxobj.data.binning import BinnedData
+from jaxobj.data.features import as_rows
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest
-from jaxobj.kernels.sharding import any_mesh
+from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
+from jaxobj.splits.newton import Regularizers
+from jaxobj.splits.stats import read_stats
 from jaxobj.trees.predict import Walk, predict_rows
 from jaxobj.trees.soundness import deepest, require_forms, require_sound
+from jaxobj.trees.sums import refitted
 
 NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
@@ -66,10 +72,49 @@ class Tree:
     @any_mesh
     def predict(self, X: Numbers | BinnedData) -> Array:
         """The value of each row's leaf. Stacked trees put their own axes before the rows'."""
+        return self._for_rows(_leaf_values, X)
+
+    @any_mesh
+    def leaves(self, X: Numbers | BinnedData) -> Array:
+        """The node that each row ends in. Stacked trees put their own axes before the rows'."""
+        return self._for_rows(_leaf_indices, X)
+
+    def _for_rows(self, function: Callable[..., Array], X: Numbers | BinnedData) -> Array:
         self.check()
-        stack = self.left.shape[:-1]
-        values = predict_rows(_leaf_values, self.anonymous(), X, None, self, stack)
-        return jnp.moveaxis(values, 0, len(stack)) if stack else values
+        stack, (X, is_one_row) = self.left.shape[:-1], as_rows(X, self.schema)
+        found = predict_rows(function, self.anonymous(), X, None, self, stack)
+        if is_one_row:
+            return found[0]
+        return jnp.moveaxis(found, 0, len(stack)) if stack else found
+
+    @any_mesh
+    def refit(
+        self,
+        X: Numbers | BinnedData,
+        gradient: Numbers,
+        hessian: Numbers,
+        *,
+        reg_lambda: ArrayLike = 1.0,
+        reg_alpha: ArrayLike = 0.0,
+        max_delta_step: ArrayLike = 0.0,
+    ) -> "Tree":
+        """The same splits, with the Newton weights and the cover of these rows.
+
+        A node that none of them reaches takes its parent's value.
+        """
+        if self.left.ndim > 1:
+            raise ValueError("These are stacked trees, and `refit` takes one. Use `vmap`.")
+        leaf, (g, h) = self.leaves(X), read_stats(gradient, hessian)
+        require_rows(g, "gradient", leaf.size, "X")
+        rules, shards = (
+            Regularizers.of(reg_lambda, 0, reg_alpha, max_delta_step, 0),
+            row_shards(leaf),
+        )
+        g, h = with_rows_on(shards, (g, h))
+        value, cover, status = refitted(self.anonymous(), leaf.ravel(), g, h, rules, shards)
+        raise_if_known(status)
+        status = status if self.status is None else first_fault(self.status, status)
+        return dataclasses.replace(self, value=value, cover=cover, status=status)
 
     def check(self) -> None:
         """Raise if the arrays do not make a tree, as after a wrong edit.
@@ -88,22 +133,6 @@ class Tree:
     def anonymous(self) -> "Tree":
         """Without names and categories, so that other trees can share a compiled program."""
         return dataclasses.replace(self, schema=None)  # type: ignore[arg-type]
-
-    def padded(self, least_bytes: int = 0) -> "Tree":
-        """An anonymous stack, with spare trees if it is known, so that few lengths are compiled."""
-        arrays, count = jax.tree.leaves(self), len(self.left)
-        if is_traced(arrays) or not count or not all(map(is_on_host, arrays)):
-            return self.anonymous()
-        least = max(_LEAST_TREES, count * least_bytes // sum(x.nbytes for x in arrays))
-        return padded(self.anonymous(), 2 ** (max(count, least) - 1).bit_length())
-
-    def to_walk(self) -> "Tree":
-        """The same, kept for the next prediction if the arrays cannot change."""
-        if self not in _checked:
-            return self.padded()
-        if self not in _padded:
-            _padded[self] = self.padded()
-        return _padded[self]
 
     def forest(self) -> Forest:
         """One tree or a stack of them, as kernels walk them."""
@@ -167,6 +196,24 @@ class Tree:
         return lax.fori_loop(0, self.depth, up, at_leaves)
 
 
+def with_spare_trees(trees: Tree, least_bytes: int = 0) -> Tree:
+    """An anonymous stack, with spare trees if it is known, so that few lengths are compiled."""
+    arrays, count = jax.tree.leaves(trees), len(trees.left)
+    if is_traced(arrays) or not count or not all(map(is_on_host, arrays)):
+        return trees.anonymous()
+    least = max(_LEAST_TREES, count * least_bytes // sum(x.nbytes for x in arrays))
+    return padded(trees.anonymous(), 2 ** (max(count, least) - 1).bit_length())
+
+
+def to_walk(trees: Tree) -> Tree:
+    """The same, kept for the next prediction if the arrays cannot change."""
+    if trees not in _checked:
+        return with_spare_trees(trees)
+    if trees not in _padded:
+        _padded[trees] = with_spare_trees(trees)
+    return _padded[trees]
+
+
 def with_true_depth(trees: Tree) -> Tree:
     """With the `depth` that known trees reach, which may be far below the most that they could."""
     if is_traced(trees.left):
@@ -178,6 +225,13 @@ def packed_sets(goes_left: Array) -> Array:
     """`[nodes, bins]` flags as `left_categories`. Spare bits follow the missing values."""
     spare = jnp.repeat(goes_left[:, :1], -goes_left.shape[1] % 8, axis=1)
     return jnp.packbits(jnp.hstack([goes_left, spare]), axis=1, bitorder="little")
+
+
+def _leaf_indices(tree: Tree, walk: Walk, offset: Array | None) -> Array:
+    """They are walked to as values, measured from the middle of float32's whole numbers."""
+    index = lax.broadcasted_iota(jnp.int32, tree.left.shape, tree.left.ndim - 1) - 2**24
+    tree = dataclasses.replace(tree, value=index.astype(tree.threshold.dtype), status=None)
+    return _leaf_values(tree, walk, offset).astype(jnp.int32) + 2**24
 
 
 def _leaf_values(tree: Tree, walk: Walk, offset: Array | None) -> Array:

@@ -65,11 +65,11 @@ def _one(value: Index) -> Array:
 class NativeKernel(CpuKernel):
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
-        shape: Shape, *, is_usable: Array | None, is_full: bool,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
-        if is_full or self.axis is not None:  # a solve, or a sum over devices, before the gains
+        if shows_sums or self.axis is not None:  # a sum over devices comes before the gains
             return super().partition(
-                codes, layout, stats, node, shape, is_usable=is_usable, is_full=is_full
+                codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
             )
         return _start(codes, layout, stats, node, shape, is_usable)
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
+from jaxobj.objectives.objective import Objective, unwrapped, wrapped
 from jaxobj.steps.apart import FLAT
 from jaxobj.steps.search import ANY_SCALE, line_search
 from jaxobj.steps.start import best_level
@@ -21,6 +22,7 @@ class Listwise(Ranking):
     """A loss for one query. Make one with `jaxobj.listwise`."""
 
     has_flat_labels = False
+    _UNIT, _MEND = "one query", "Sum over the rows that `where` selects."
 
     def __call__(
         self, margin: Any, y: PyTree, where: Array | None = None, weights: Array | None = None
@@ -29,13 +31,7 @@ class Listwise(Ranking):
         where = jnp.ones(len(margin), bool) if where is None else where
         masks = {"where": where, "weights": where * 1.0 if weights is None else weights}
         wanted = {name: masks[name] for name in masks.keys() & self.named_arguments()}
-        loss = self.function(margin, y, **(self.params | wanted))
-        if loss is None or isinstance(loss, tuple | list | dict) or jnp.shape(loss) != ():
-            raise ValueError(
-                f"The loss `{self.name}` must return a scalar for one query, but gave shape "
-                f"{jax.tree.map(jnp.shape, loss)}. Sum over the rows that `where` selects."
-            )
-        return jnp.asarray(loss, jnp.result_type(margin, float))
+        return self.scalar(margin, y, **wanted)
 
     def _losses(self, queries: Queries, margin: Array) -> Array:
         of_each = jax.vmap(self, 1 - queries.axis)
@@ -100,14 +96,14 @@ class Shares(Ranking):
 
 
 @overload
-def listwise(loss: Callable[..., ArrayLike], /, **options: Any) -> Listwise: ...
+def listwise(loss: Callable[..., ArrayLike], /, **options: Any) -> Objective: ...
 @overload
 def listwise(
     loss: None = None, /, **options: Any
-) -> Callable[[Callable[..., ArrayLike]], Listwise]: ...
+) -> Callable[[Callable[..., ArrayLike]], Objective]: ...
 def listwise(
     loss: Callable[..., ArrayLike] | None = None, /, **options: Any
-) -> Listwise | Callable[[Callable[..., ArrayLike]], Listwise]:
+) -> Objective | Callable[[Callable[..., ArrayLike]], Objective]:
     """Turn `loss(margin, label, *, where, params…)`, a scalar for one query, into an `Objective`.
 
     `margin` and `label` hold the query's rows and some padding; `where` is true for the rows that
@@ -117,8 +113,8 @@ def listwise(
     """
     if loss is None:
         return functools.partial(listwise, **options)
-    objective = Listwise.of(loss, **options)
-    if not objective.named_arguments().keys() & {"where", "weights"}:
+    objective = wrapped(Listwise, loss, **options)
+    if not unwrapped(objective).named_arguments().keys() & {"where", "weights"}:
         raise TypeError(
             f"The loss `{objective.name}` must be `loss(margin, label, *, where)`, and ignore the "
             "rows in which `where` is false: they are padding, or have weight 0."

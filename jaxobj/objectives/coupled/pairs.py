@@ -15,7 +15,8 @@ from jaxobj._core.types import Parameter, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled import ndcg as dcg
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, unwrapped, wrapped
+from jaxobj.objectives.rowwise import RowLoss
 
 _NEAR = 0.01  # LambdaRank divides by this plus the gap in margins, to favour close pairs
 
@@ -34,7 +35,7 @@ class Row(NamedTuple):
 class Pairwise(Ranking):
     """A loss for one pair. Make one with `jaxobj.pairwise`."""
 
-    def pair_loss(self) -> Objective:
+    def pair_loss(self) -> RowLoss:
         return self
 
     def line_up(self, queries: Queries) -> tuple[Row, Row]:
@@ -104,9 +105,9 @@ class NdcgPairwise(Pairwise):
     def named_arguments(self) -> dict[str, Parameter]:
         return {"k": dcg.DEFAULT_K, **super().named_arguments()}
 
-    def pair_loss(self) -> Objective:
+    def pair_loss(self) -> RowLoss:
         own = tuple(param for param in self.static_params if param[0] != "k")
-        return Objective(self.function, self.traced_params, own)
+        return RowLoss(self.function, self.traced_params, own)
 
     def __call__(self, margin: ArrayLike, y: PyTree) -> Array:
         return self.pair_loss()(margin, y)
@@ -135,14 +136,14 @@ class NdcgPairwise(Pairwise):
 @overload
 def pairwise(
     loss: Callable[..., ArrayLike], /, *, ndcg: bool = False, **options: Any
-) -> Pairwise: ...
+) -> Objective: ...
 @overload
 def pairwise(
     loss: None = None, /, *, ndcg: bool = False, **options: Any
-) -> Callable[[Callable[..., ArrayLike]], Pairwise]: ...
+) -> Callable[[Callable[..., ArrayLike]], Objective]: ...
 def pairwise(
     loss: Callable[..., ArrayLike] | None = None, /, *, ndcg: bool = False, **options: Any
-) -> Pairwise | Callable[[Callable[..., ArrayLike]], Pairwise]:
+) -> Objective | Callable[[Callable[..., ArrayLike]], Objective]:
     """Turn `loss(lead, labels, params…)`, a scalar for one pair, into an `Objective`.
 
     A pair is two rows of a query with different labels. `lead` is the better row's margin minus
@@ -155,8 +156,8 @@ def pairwise(
     if loss is None:
         return functools.partial(pairwise, ndcg=ndcg, **options)
     if not ndcg:
-        return Pairwise.of(loss, **options)
-    if "k" in Pairwise.of(loss).named_arguments():
+        return wrapped(Pairwise, loss, **options)
+    if "k" in unwrapped(wrapped(Pairwise, loss)).named_arguments():
         raise TypeError("With `ndcg=True`, `k` is the rank to cut at. Rename the loss's own `k`.")
-    objective = NdcgPairwise.of(loss, **{"labels": dcg.is_relevance, **options})
+    objective = wrapped(NdcgPairwise, loss, **{"labels": dcg.is_relevance, **options})
     return objective.with_params(k=dcg.DEFAULT_K)

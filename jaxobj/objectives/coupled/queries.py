@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows, read_labels
-from jaxobj.objectives.coupled.base import Coupled, require_flat, take
+from jaxobj.objectives.coupled.columns import Grouped, require_flat, take
 from jaxobj.objectives.coupled.groups import Block, Groups, read_groups
 
 
@@ -82,7 +82,7 @@ def slope_and_curvature(
     return jax.vmap(jax.vmap(jax.value_and_grad(jax.grad(loss))))(x, y)
 
 
-class Ranking(Coupled):
+class Ranking(Grouped):
     """A subclass gives `query_losses` and `query_derivatives`, each with a value for each row."""
 
     columns = ("label", "group")

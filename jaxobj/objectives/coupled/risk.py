@@ -12,8 +12,8 @@ from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.objectives.coupled.base import Coupled, remembered, require_flat, take
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.coupled.columns import Grouped, remembered, require_flat, take
+from jaxobj.objectives.rowwise import RowLoss
 
 
 @pytree
@@ -51,7 +51,7 @@ def _baseline(
     return jnp.log(risk).astype(margin.dtype), log_hazard.astype(margin.dtype)
 
 
-class RiskSets(Coupled):
+class RiskSets(Grouped):
     """A row-wise loss of `(margin, Baseline)`, with the baseline found again at each call.
 
     If the baseline minimises the loss, holding it fixed leaves the gradient exact, and gives a
@@ -81,7 +81,7 @@ class RiskSets(Coupled):
         return margin, Rows(Baseline(event, log_risk, log_hazard), rows.weight)
 
     def row_losses(self, margin: Array, rows: Rows) -> Array:
-        return Objective.row_losses(self, *self._with_baseline(margin, rows))
+        return RowLoss.row_losses(self, *self._with_baseline(margin, rows))
 
     def evaluate(self, margin: Array, rows: Rows) -> tuple[Array, Array, Array]:
-        return Objective.evaluate(self, *self._with_baseline(margin, rows))
+        return RowLoss.evaluate(self, *self._with_baseline(margin, rows))

@@ -1,5 +1,6 @@
 """All that a function can read, as bytes. While they stay the same, so does what it traces to."""
 
+import dataclasses
 import dis
 import functools
 import gc
@@ -36,6 +37,8 @@ class Snapshot(NamedTuple):
 def is_from_a_library(value: object) -> bool:
     """Whether it is a module, class or function that never changes and wraps no user's code."""
     if not isinstance(name := getattr(value, "__name__", None), str):
+        return False
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):  # such as an objective
         return False
     module = name if isinstance(value, ModuleType) else getattr(value, "__module__", None)
     # `functools.wraps` gives a user's function a library's names.

@@ -16,8 +16,8 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from jaxobj._core.programs import drop_programs
+from jaxobj._core.snapshot import is_from_a_library, snapshot
 from jaxobj._core.types import PyTree
-from jaxobj.objectives.snapshot import is_from_a_library, snapshot
 
 _MOST_REMEMBERED = 64
 # JAX keeps traces of what a loss gives to `cond`, `scan` or `jit`, but only for the same era.
