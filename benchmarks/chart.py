@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 DOCS = Path(__file__).parent.parent / "docs"
 
 if __name__ == "__main__":
-    section = (DOCS / "performance.md").read_text().split("## One round")[1].split("\n## ")[0]
+    section = (DOCS / "performance.md").read_text().split("## One round")[1].split("\n\n")[2]
     rows = [line.split("|")[1:] for line in section.splitlines() if line.startswith("|")][2:]
     figure, ax = plt.subplots(figsize=(7, 4), layout="constrained")
     bars = ax.barh([row[0].strip() for row in rows], [float(row[3].strip(" ×")) for row in rows])
