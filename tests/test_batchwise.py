@@ -52,6 +52,8 @@ SUMS = [
     soft_f1,
     by_group,
     classes,
+    lambda m, y: jax.nn.logsumexp(m) * jax.nn.relu(m - y).mean() + (y == 1).any(),
+    lambda m, y: jnp.mean(jnp.pad(jnp.stack([m, m], 1).at[:, 0].set(y), ((0, 0), (1, 0))) ** 2),
     lambda m, y: jnp.sqrt(jnp.mean(jax.nn.softplus(m - y))) + jnp.var(m) + m.max(),
     lambda m, y: jnp.mean(jnp.tanh(m[:, None] - m[None]) * (y[:, None] > y[None])),
 ]
@@ -87,6 +89,29 @@ def test_weights_are_refused_where_they_have_no_one_meaning(loss):
 def test_a_loss_may_take_the_weights_itself():
     objective = jaxobj.batchwise(lambda m, y, *, weights: jnp.sort(weights * (m - y))[-1])
     assert objective.loss(np.ones(2), np.zeros(2), sample_weight=[1, 3]) == 1.5
+    own = jaxobj.batchwise(lambda m, y, *, weights=5.0: weights * m.mean())
+    assert own.loss(np.ones(2), np.zeros(2), sample_weight=[1, 3]) == 5
+
+
+def test_another_axis_as_long_as_the_batch_is_not_weighted():
+    objective = jaxobj.batchwise(lambda m, y: abs(m[:, None] - np.arange(12)).mean())
+    with pytest.raises(ValueError, match="another axis"):
+        objective.loss(np.ones(12), np.ones(12), sample_weight=np.arange(12))
+
+
+def test_a_custom_derivative_around_a_jit_keeps_its_curvature(rng):
+    margin, y = rng.normal(size=(2, 30))
+    _, h = jaxobj.batchwise(lambda m, y: (jax.nn.relu(m - y) ** 3).mean()).derivatives(margin, y)
+    assert_allclose(h, 6 * np.maximum(margin - y, 0), atol=1e-5)
+
+
+def test_a_kink_after_the_rows_have_met_trains():
+    model = fit(jaxobj.batchwise(lambda m, y: abs(m[1:] - y[1:]).mean()), BINNED, 1000 * Y)
+    ours, rows = (
+        abs(x.predict(X_NEW) - 1000 * Y_NEW).mean()
+        for x in (model, fit("absolute", BINNED, 1000 * Y))
+    )
+    assert ours < 1.02 * rows
 
 
 def test_a_mean_has_the_derivatives_of_its_rows(rng):
@@ -173,6 +198,8 @@ def test_grad_reaches_a_penalty():
         lambda m, y: jnp.max(abs(m - y)),
         lambda m, y: (m - y) @ (m - y),
         lambda m, y: ((m - y) ** 2).sum() / len(y),
+        lambda m, y: (m - y) ** 2 + jnp.vdot(m, y) ** 2,
+        lambda m, y: jax.nn.logsumexp(abs(m - y)),
         correlation,
         soft_f1,
     ],
@@ -188,6 +215,8 @@ def test_a_batchs_loss_is_refused_as_a_rows(loss):
     [
         lambda m, y: jnp.mean((m - y) ** 2) / 2,
         lambda m, y: 0.25 * jnp.sum((m - y) ** 2) + jnp.mean((m - y) ** 2 / 4),
+        lambda m, y: jnp.where(y < 99, y * jnp.sum((m - y) ** 2) / y, 0) / 2,
+        lambda m, y: (y - jnp.sum(m * np.ones(1))) ** 2 / 2,
         lambda m, y: jnp.stack([m - y, y - m]).max() ** 2 / 2,
         lambda m, y: jnp.exp(jnp.log(jaxobj.losses.squared_error(m, y))),
     ],

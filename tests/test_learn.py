@@ -73,6 +73,15 @@ def test_a_linear_term_that_overlaps_the_features_is_recovered_under_vmap(rng):
     assert np.mean((models[1].margin(X) - SIGNAL).var()) < 0.05
 
 
+def test_a_warm_start_keeps_what_was_learnt(rng):
+    z = rng.normal(size=(500, 2))
+    y = dict(target=SIGNAL[:500] + z @ [2, -1], z=z)
+    model = fit(linear, X[:500], y, learn=["weights"], rounds=5)
+    later = fit(linear, X[:500], y, init=model, rounds=5)
+    assert_array_equal(later.learnt["weights"], model.objective.params["weights"])
+    assert np.all(np.diff(later.history.train) < 0)
+
+
 def test_grad_goes_through_what_is_learnt(rng):
     z, noise = rng.normal(size=(300, 2)), rng.normal(size=300)
 

@@ -90,6 +90,14 @@ def test_a_score_sees_traced_and_changed_values_and_any_two_arrays():
         jaxobj.best_split(X, Y, h, score=lambda G, H: H)
 
 
+def test_an_empty_side_does_not_spoil_a_derivative():
+    def gain(search, g, **options):
+        return search(X, g, ONES, max_bins=64, **options).gain.max()
+
+    found = jax.grad(gain, 1)(jaxobj.split_gains, Y, score=lambda G, H: G**2 / H)
+    assert_allclose(found, jax.grad(gain, 1)(jaxobj.best_split, Y, reg_lambda=0), atol=1e-4)
+
+
 def test_histograms_are_the_sums_in_each_bin(kernel, rng):
     stats = rng.normal(size=(len(X), 3)).astype(np.float32)
     expected = np.zeros((5, BINNED.bins, 3))

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 type Rule = Callable[[JaxprEqn, list[Any]], Sequence[Any]]  # a step's results, from its operands
+CALLS = "jit", "remat2", "checkpoint"  # steps that only call their `jaxpr`
 
 
 def kind_of(variable: Any) -> jax.ShapeDtypeStruct:
@@ -32,7 +33,7 @@ def run(
         return [x.val if isinstance(x, Literal) else values[x] for x in variables]
 
     for step in jaxpr.eqns:
-        if step.primitive.name in ("jit", "remat2", "checkpoint"):
+        if step.primitive.name in CALLS:
             results = run(step.params["jaxpr"], read(step.invars), rule)
         else:
             results = list(rule(step, read(step.invars)))
@@ -40,7 +41,7 @@ def run(
     return read(jaxpr.outvars)
 
 
-def flattened(function: Callable[..., Any], *arguments: Any, rule: Rule = bind) -> Any:
-    """The jaxpr of the steps that `rule` takes in `function`, whose arguments are arrays."""
+def flattened(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The jaxpr of `function` without its `CALLS`, for arguments that are arrays."""
     traced = jax.make_jaxpr(functools.partial(function))(*arguments)  # JAX keeps no copy of it
-    return jax.make_jaxpr(lambda *own: run(traced, own, rule))(*arguments)
+    return jax.make_jaxpr(lambda *own: run(traced, own))(*arguments)

@@ -77,8 +77,9 @@ class Fault(enum.Enum):
         "would keep the worst model. Negate it: `lambda margin, y: -score(margin, y)`."
     )
     UNWEIGHABLE = (
-        "This loss sorts, slices or scans its rows, so `sample_weight` has no one meaning in it. "
-        "Write it as `loss(margin, y, *, weights)`, and say there how they count."
+        "`sample_weight` has no one meaning in this loss: it sorts, slices, scans or reshapes its "
+        "rows, or has another axis as long as theirs. Write it as `loss(margin, y, *, weights)`, "
+        "and say there how they count."
     )
     RUNAWAY = (
         "Of the parameters in `learn`, number {} by name runs away: the loss falls as far as it "
@@ -102,9 +103,8 @@ class Status:
     def ok(self) -> Array:
         return self.code == 0
 
-    @property
-    def fault(self) -> Fault:
-        return _FAULTS[jax.device_get(self.code)]
+    def has(self, fault: Fault) -> Array:
+        return self.code == _FAULTS.index(fault)
 
     def check(self) -> None:
         """Raise the error that the same call would have raised outside a trace."""

@@ -86,6 +86,7 @@ def finish(run: Run, records: Records) -> Model:
     xp: ModuleType = jnp if is_traced(run, records) else np
     if run.earlier is not None:
         earlier = run.earlier if xp is jnp else jax.device_get(run.earlier)
+        learnt = run.earlier.learnt | learnt
         trees = joined(xp, earlier.trees, trees)
         history = _join_history(xp, earlier.history, earlier.rounds, history)
     if problem.patience is not None:

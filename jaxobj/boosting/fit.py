@@ -95,9 +95,11 @@ def _read(
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
     if validation is None and (metric is not None or patience is not None):
         raise ValueError("`metric` and `patience` need `validation=(X, y)`.")
-    if learnt := read_learnt(learn, loss):
-        loss = loss.with_params(**learnt)
-    init = None if init is None else _read_init(init, loss)
+    if init is not None:
+        init = _read_init(init, loss)
+        loss = loss.with_params(**init.learnt)
+    learnt = read_learnt(learn, loss)
+    loss = loss.with_params(**learnt)
     shape = None if init is None else init.intercept.shape
     rows, shape = loss.read(y, sample_weight, offset, shape)
     if not isinstance(loss, Grouped):  # whose times and group ids are never rounded
@@ -237,7 +239,9 @@ def _read_init(init: object, objective: RowLoss) -> Model:
     def in_working_precision(array: EitherArray) -> EitherArray:
         return floats(array, "init") if array.dtype.kind == "f" else array
 
-    return jax.tree.map(in_working_precision, dataclasses.replace(init, objective=None))
+    learnt = {name: init.learnt[name] for name in init.learnt.keys() & objective.named_arguments()}
+    own = dataclasses.replace(init, objective=None, learnt=learnt)
+    return jax.tree.map(in_working_precision, own)
 
 
 def _read_features(
@@ -282,7 +286,10 @@ def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
         f"Lower `rounds` or `{'max_leaves' if sizes.is_best_first else 'max_depth'}`.",
     )
     copies = 8 * data.shape[1] * bool(problem.to_rank)  # of each row, with ranks and as floats
-    row_bytes = len(data) * (12 * channels.size + copies) / devices
+    learnt = sum(x.size for x in problem.learnt.values())
+    row_bytes = len(data) * (12 * (channels.size + learnt) + copies) / devices
     require_memory(
-        row_bytes, "The derivatives", "Use fewer rows or outputs, or a diagonal Hessian."
+        row_bytes,
+        "The derivatives",
+        "Use fewer rows, outputs or learnt numbers, or a diagonal Hessian.",
     )

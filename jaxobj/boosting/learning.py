@@ -39,6 +39,6 @@ def read_learnt(learn: str | Iterable[str] | None, objective: RowLoss) -> dict[s
 
 
 def name_any_runaway(status: Status, learnt: dict[str, Array]) -> None:
-    if learnt and not is_traced(status) and status.fault is Fault.RUNAWAY:
+    if learnt and not is_traced(status) and jax.device_get(status).has(Fault.RUNAWAY):
         name = sorted(learnt)[jax.device_get(status.where)]
         raise ValueError(Fault.RUNAWAY.value.replace("number {} by name", f"`{name}`"))

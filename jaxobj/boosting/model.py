@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
@@ -52,6 +53,14 @@ class Model(Ensemble):
         stack = dataclasses.replace(stack, value=along_rows(scale, stack.value) * stack.value)
         history = History(jnp.full(count, jnp.nan), None, jnp.zeros(count, jnp.int8))
         own = None if objective is None else losses.as_objective(objective)
+        if own is not None and isinstance(own.outputs, int) and shape != (own.outputs,):
+            raise ValueError(
+                f"`{own.name}` has {own.outputs} outputs, but a leaf has shape {shape}."
+            )
+        try:
+            own and jax.eval_shape(own.prediction, jnp.zeros((1, *shape)))
+        except (ValueError, IndexError) as error:
+            raise ValueError(f"The link cannot take leaves of shape {shape}: {error}") from None
         has_link = own is not None and own.link is not None
         intercept = jnp.broadcast_to(intercept, shape)
         return cls(own, intercept, stack, history, jnp.int32(count), status, has_link)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.control import only_if
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, fine, first_fault, flag
@@ -318,7 +319,8 @@ def _learn(problem: Problem, progress: Progress, tree: Tree, step: Step) -> tupl
     rows, (intercept, trees, _) = problem.rows, progress.position
     margin, is_held = progress.position.margin(rows), problem.plan.is_held if problem.plan else None
     if (overlap := progress.overlap) is not None:
-        overlap = overlap.after(step.leaves, step.h, progress.learnt, margin)
+        after = functools.partial(overlap.after, step.leaves, step.h, progress.learnt, margin)
+        overlap = only_if(overlap.is_linear.any(), after, overlap)
     found = improved(problem.objective, progress.learnt, margin, rows, is_held, overlap)
     kept = Learnt(jnp.zeros_like(found.level), progress.learnt)
     level, learnt = jax.tree.map(functools.partial(jnp.where, progress.is_stopped), kept, found)

@@ -3,15 +3,18 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import only_if
 from jaxobj._core.padding import padded, room_for
 from jaxobj._core.programs import program
-from jaxobj._core.pytree import pytree, static
+from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Labels, Numbers
 from jaxobj.data.binning import BinnedData
@@ -87,7 +90,9 @@ class Validation:
     def screened(self, shape: tuple[int, ...]) -> tuple[list[Rows], Status]:
         found = [x.metric.objective.screen(x.rows, shape) for x in self.scorers]
         status = first_fault(*(status for _, status in found))
-        return [rows for rows, _ in found], flag(Fault.VALIDATION, ~status.ok, status.where)
+        is_of_a_row = ~status.ok & ~status.has(Fault.UNWEIGHABLE)
+        status = first_fault(flag(Fault.VALIDATION, is_of_a_row, status.where), status)
+        return [rows for rows, _ in found], status
 
     def scores(self, margin: Array) -> list[Array]:
         return [score_of(scorer.metric, margin, scorer.rows) for scorer in self.scorers]
@@ -164,10 +169,27 @@ def read_validation(
                 rows.y.move_to_end(name)
         require_rows(values, "validation[0]", len(rows), "validation[1]")
         rows = with_rows_on(shards, dataclasses.replace(rows, shards=shards))
-        return Scorer(rows, metric, metric.objective.function is objective.function)
+        return Scorer(rows, metric, _is_the_same(metric.objective, objective))
 
     metrics, names = _read_metrics(Objective(objective) if metric is None else metric, objective)
     return Validation(with_rows_on(shards, values), tuple(map(scorer, metrics)), names)
+
+
+def _is_close(pair: tuple[Any, Any]) -> bool:
+    if pair[0] is pair[1] or is_traced(pair):
+        return True
+    a, b = map(np.asarray, jax.device_get(pair))
+    is_comparable = a.shape == b.shape and {a.dtype.kind, b.dtype.kind} <= set("if")
+    return np.allclose(a, b, atol=0) if is_comparable else np.array_equal(a, b)
+
+
+def _is_the_same(a: RowLoss, b: RowLoss) -> bool:
+    """So far as that is known."""
+    if a.function is not b.function:
+        return False
+    mine, theirs = (jax.tree.leaves(dict(sorted(x.params.items()))) for x in (a, b))
+    leaves = list(zip(mine, theirs, strict=False))
+    return all(map(_is_close, leaves))
 
 
 def _read_metrics(given: Metrics, objective: RowLoss) -> tuple[list[Metric], tuple[str, ...]]:

@@ -60,6 +60,10 @@ class BinnedData:
         return self.codes.shape
 
     @property
+    def ndim(self) -> int:
+        return self.codes.ndim
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.blocks)
 

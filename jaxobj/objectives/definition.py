@@ -45,7 +45,7 @@ class Definition:
     def of(cls, loss: Callable[..., ArrayLike]) -> Self:
         if not callable(loss):
             raise TypeError(
-                f"An objective must be a function `loss(margin, y)` or a name, not {loss!r}."
+                f"An objective must be made from a function `loss(margin, y)`, not {loss!r}."
             )
         function, keywords = parameters.unwrap_partial(loss)
         bare = cls(function)

@@ -27,20 +27,45 @@ _ADDING = {
 class _Kind(enum.IntEnum):
     """What a value comes from. A step's result is of its highest operand's kind, at least."""
 
-    CONSTANT, LABEL, MARGIN, SUM, BATCH = range(5)
+    CONSTANT, LABEL, MARGIN, AS_A_BATCH, SUM, BATCH = range(6)  # `AS_A_BATCH`: given an axis of 1
+
+
+def _is_across_rows(step: JaxprEqn, kind: _Kind) -> bool:
+    name, shape = step.primitive.name, kind_of(step.invars[0]).shape
+    if name == "dot_general":
+        shapes = {kind_of(x).shape for x in step.invars}
+        return (kind, shapes) in ((_Kind.MARGIN, {()}), (_Kind.AS_A_BATCH, {(1,)}))
+    if not name.startswith(_ACROSS):
+        return False
+    axes = step.params.get("axes", [step.params.get("axis", step.params.get("dimension"))])
+    return not shape or (kind is _Kind.AS_A_BATCH and {shape[axis] for axis in axes} == {1})
+
+
+def _stays_a_sum(name: str, kinds: list[_Kind]) -> bool:
+    """A row's label may scale it, or choose it, as a weight would."""
+    if name in ("mul", "div", "select_n"):
+        return {"mul": min(kinds), "div": kinds[1], "select_n": kinds[0]}[name] <= _Kind.LABEL
+    return name in _ADDING
 
 
 def _follow(step: JaxprEqn, operands: list[Any]) -> list[_Kind]:
     kinds = [x if isinstance(x, _Kind) else _Kind.CONSTANT for x in operands]
     name, kind = step.primitive.name, max(kinds, default=_Kind.CONSTANT)
-    if name.startswith(_ACROSS) and kind and SCOPE not in str(step.source_info.name_stack):
-        shape = kind_of(step.invars[0]).shape
-        axes = step.params.get("axes", [step.params.get("axis", step.params.get("dimension"))])
-        if not shape or (kind > _Kind.LABEL and axes and all(shape[axis] == 1 for axis in axes)):
-            kind = max(kind, _Kind.SUM) if name == "reduce_sum" else _Kind.BATCH
-    if _Kind.SUM in kinds and name not in _ADDING:
-        is_scaled = (name == "mul" and not min(kinds)) or (name == "div" and not kinds[1])
-        kind = kind if is_scaled else _Kind.BATCH
+    if not kind:
+        return [kind] * len(step.outvars)
+    if SCOPE in str(step.source_info.name_stack):
+        return [_Kind.BATCH if kind is _Kind.SUM else kind] * len(step.outvars)
+    if name in ("custom_jvp_call", "cond") and kind < _Kind.SUM:
+        inner = step.params.get("branches") or [step.params["call_jaxpr"]]
+        found = [x for own in inner for x in run(own, kinds[name == "cond" :], _follow)]
+        kind = max([kind, *(x for x in found if isinstance(x, _Kind))])
+    elif _Kind.SUM in kinds and not _stays_a_sum(name, kinds):
+        kind = _Kind.BATCH
+    elif _is_across_rows(step, kind):
+        kind = max(kind, _Kind.SUM) if name in ("reduce_sum", "dot_general") else _Kind.BATCH
+    elif kind is _Kind.MARGIN and name in ("reshape", "broadcast_in_dim"):
+        is_lifted = not kind_of(step.invars[0]).shape and set(kind_of(step.outvars[0]).shape) == {1}
+        kind = _Kind.AS_A_BATCH if is_lifted else kind
     return [kind] * len(step.outvars)
 
 

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import count_rows, float_type, floats, require_rows
+from jaxobj._core.control import with_tangent_of
 from jaxobj._core.identity import identified
 from jaxobj._core.jaxprs import run
 from jaxobj._core.pytree import is_traced, pytree, static
@@ -86,11 +87,24 @@ class TracedScore:
             score = jax.vmap(score, -1, -1)
         return score(*sums)
 
+    def _where_finite(self, sums: Sums, whole: Sums, score: Array) -> Array:
+        is_finite = jnp.isfinite(score)
+        pairs = zip(sums, whole, strict=True)
+        return self._of(
+            Sums(*(jnp.where(jnp.broadcast_to(is_finite, a.shape), a, b) for a, b in pairs))
+        )
+
+    def _of_side(self, sums: Sums, whole: Sums) -> Array:
+        """An empty side's 0 / 0 must not reach a derivative."""
+        score = TracedScore._of(*jax.lax.stop_gradient((self, sums)))
+        return with_tangent_of(TracedScore._where_finite, score, self, sums, whole, score)
+
     def gain(self, left: Sums, right: Sums) -> Array:
         """For candidates of one node. A score of NaN or −inf forbids a split."""
         candidates = left.g.ndim - 1
         parent = (Sums(*(x[..., *[slice(1)] * candidates] for x in own)) for own in (left, right))
-        scores = self._of(left), self._of(right), self._of(Sums(*map(jnp.add, *parent)))
+        whole = Sums(*map(jnp.add, *parent))
+        scores = self._of_side(left, whole), self._of_side(right, whole), self._of(whole)
         gain = (scores[0] + scores[1] - scores[2]) / 2
         is_rounding = abs(gain) < _ROUNDING * sum(map(abs, scores))
         return jnp.where(jnp.isfinite(gain), jnp.where(is_rounding, 0, gain), -jnp.inf)

@@ -16,8 +16,18 @@ from jaxobj.data.rows import Rows
 from jaxobj.steps.look import diagonal
 from jaxobj.steps.loss import Loss
 
+_STEEP = 100  # times the slope at random margins
 _SAME = 0.01  # of what the rows' slopes could change the loss by
 _NOISE = 0.3  # so that the first anchor is no perfect fit, where a loss may have no slope
+
+
+def is_shapeless(objective: Loss, margin: Array, rows: Rows) -> Array:
+    """Whether its slope is 0 or NaN, or is only kept finite by a small constant in a divisor."""
+    here, nearby = (
+        abs(objective.slopes(margin + shift, rows)).sum()
+        for shift in (0, signs(margin.shape, margin.dtype))
+    )
+    return ~((here > 0) & (here < jnp.inf)) | (here > _STEEP * nearby)
 
 
 def _nudge(objective: Loss, margin: Array, rows: Rows) -> Array:
@@ -45,12 +55,12 @@ def _stretch(objective: Loss, margin: Array, rows: Rows) -> tuple[Array, Array]:
 
 
 def anchor(
-    objective: Loss, margin: Array, rows: Rows, is_shapeless: Array, is_constant: Array
+    objective: Loss, margin: Array, rows: Rows, was_shapeless: Array, is_constant: Array
 ) -> Array:
     """`margin`, unless the loss was shapeless at the intercept. `is_constant`: it still is."""
     objective, rows, fixed = lax.stop_gradient((objective, rows, margin))
     nudge = only_if(is_constant, lambda: _nudge(objective, fixed, rows), jnp.zeros_like(fixed))
     unchanged = jnp.ones((), margin.dtype), jnp.zeros_like(fixed[:1])
     stretch = functools.partial(_stretch, objective, fixed + nudge, rows)
-    multiple, centre = only_if(is_shapeless, stretch, unchanged)
+    multiple, centre = only_if(was_shapeless, stretch, unchanged)
     return centre + multiple * (margin + nudge - centre)

@@ -11,7 +11,8 @@ from jaxobj._core.arrays import along_rows
 from jaxobj._core.control import with_tangent_of
 from jaxobj._core.pytree import pytree
 from jaxobj._core.types import PyTree
-from jaxobj.steps.search import ANY_SCALE, line_search, root_shift
+from jaxobj.data.rows import Rows
+from jaxobj.steps.search import ANY_SCALE, Function, line_search, root_shift
 
 FLAT = 0.05  # a slope that has fallen to this share has levelled off, as at a minimum
 WINDOW = 0.05  # the share of a typical distance that `grad` averages a kink over
@@ -118,3 +119,14 @@ def _distance_shift(rows: Apart, distance: Array) -> Array:
         return (ends[0] - ends[1]) / jnp.where(window > 0, 2 * window, 1) + FLAT * abs(g)
 
     return (distance > 0) * root_shift(lambda at: _slope_along(rows, g, at), averaged, distance)
+
+
+def shared_distance(slopes: Function, margin: Array, rows: Rows, g: Array) -> Array:
+    """Margins may be in any unit, so move them all downhill until that stops helping."""
+    downhill = -jnp.sign(g)
+
+    def slope(distance: Array) -> Array:
+        return rows.total(downhill * slopes(margin + distance * downhill) + FLAT * abs(g)).sum()
+
+    distance = line_search(slope, jnp.ones((), g.dtype), octaves=ANY_SCALE, polish=2)
+    return jnp.where((distance > 0) & (distance < 2.0 ** (ANY_SCALE - 1)), distance, 1)

@@ -41,4 +41,4 @@ class Loss(Protocol):
         """What the rule works on: itself or, for a whole batch, a loss for each of these rows."""
 
     def is_shapeless(self, margin: Array, rows: Rows) -> Array | None:
-        """For a whole batch, whether it has no slope or no curvature there; see `anchor`."""
+        """For a whole batch, whether it has no usable slope there; see `anchor`."""

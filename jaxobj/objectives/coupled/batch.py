@@ -15,9 +15,10 @@ from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.base import Coupled
 from jaxobj.objectives.coupled.separation import separated
-from jaxobj.objectives.coupled.weighing import weighed
+from jaxobj.objectives.coupled.weighing import has_a_double, weighed
 from jaxobj.objectives.objective import Objective, wrapped
 from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.steps.anchor import is_shapeless
 from jaxobj.steps.apart import Apart
 from jaxobj.steps.start import best_shared_constant
 
@@ -32,28 +33,41 @@ class Batch(Coupled):
 
     def __call__(self, margin: Any, y: PyTree, weights: Array | None = None) -> Array:
         """The batch's loss."""
-        return self._weighed(jnp.asarray(margin), y, weights)[0]
+        loss, takes_weights = self._weighed(jnp.asarray(margin), y, weights)
+        if not takes_weights:
+            raise ValueError(Fault.UNWEIGHABLE.value)
+        return loss
+
+    @property
+    def _names_weights(self) -> bool:
+        """With a number or an array for its value, `weights` is a parameter like any other."""
+        return "weights" in self.named_arguments().keys() - self.traced_params.keys()
+
+    def _value(self, margin: Array, rows: Rows) -> Array:
+        return self._weighed(margin, rows.y, _relative(rows))[0]
 
     def _weighed(self, margin: Array, y: PyTree, weights: Array | None) -> tuple[Array, bool]:
         call = functools.partial(self.scalar, y=y)
-        if "weights" in self.named_arguments():
+        if self._names_weights:
             ones = jnp.ones(len(margin), margin.dtype)
             return call(margin, weights=ones if weights is None else weights), True
         return (call(margin), True) if weights is None else weighed(call, margin, weights)
 
     def _total(self, margin: Array, rows: Rows) -> Array:
-        return rows.total_weight() * self(margin, rows.y, _relative(rows))
+        return rows.total_weight() * self._value(margin, rows)
 
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         rows, status = super().screen(rows, shape)
-        if rows.weight is None:
+        if rows.weight is None or self._names_weights:
             return rows, status
-        _, takes_weights = self._weighed(jnp.zeros((len(rows), *shape)), rows.y, _relative(rows))
+        margin = jnp.zeros((len(rows), *shape))
+        _, takes_weights = self._weighed(margin, rows.y, _relative(rows))
+        takes_weights = takes_weights and not has_a_double(self.scalar, margin, rows.y)
         is_lost = (not takes_weights) & (rows.weight != rows.weight[0]).any()
         return rows, first_fault(status, flag(Fault.UNWEIGHABLE, is_lost))
 
     def row_losses(self, margin: Array, rows: Rows) -> Array:
-        return rows.weighted(jnp.full(len(rows), self(margin, rows.y, _relative(rows))))
+        return rows.weighted(jnp.full(len(rows), self._value(margin, rows)))
 
     def slopes(self, margin: Array, rows: Rows, home: Array | None = None) -> Array:
         return jax.grad(self._total)(margin, rows)
@@ -71,9 +85,7 @@ class Batch(Coupled):
         return own.apart(margin, rows, g, h)
 
     def is_shapeless(self, margin: Array, rows: Rows) -> Array:
-        own, rows = self.separated(*lax.stop_gradient((margin, rows)))
-        below, above = (own.slopes(margin + shift, rows) for shift in (-1, 1))
-        return (below == above).all() | jnp.isnan(own.slopes(margin, rows)).any()
+        return is_shapeless(*lax.stop_gradient((self, margin, rows)))
 
     def find_intercept(self, rows: Rows, shape: tuple[int, ...]) -> Array:
         return best_shared_constant(self, rows, self.start_value(shape))

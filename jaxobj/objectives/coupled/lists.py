@@ -13,8 +13,7 @@ from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.queries import Queries, Ranking, slope_and_curvature
 from jaxobj.objectives.objective import Objective, unwrapped, wrapped
-from jaxobj.steps.apart import FLAT
-from jaxobj.steps.search import ANY_SCALE, line_search
+from jaxobj.steps.apart import shared_distance
 from jaxobj.steps.start import best_level
 
 
@@ -42,16 +41,8 @@ class Listwise(Ranking):
         return jax.grad(lambda margin: self.row_losses(margin, rows).sum())(margin)
 
     def reach(self, margin: Array, rows: Rows, g: Array) -> Array:
-        """The margins may be in any unit, so move them all downhill until that stops helping."""
         objective, margin, rows, g = lax.stop_gradient((self, margin, rows, g))
-        downhill = -jnp.sign(g)
-
-        def slope(distance: Array) -> Array:
-            moved = objective.slopes(margin + distance * downhill, rows)
-            return rows.total(downhill * moved + FLAT * abs(g))
-
-        distance = line_search(slope, jnp.ones((), g.dtype), octaves=ANY_SCALE, polish=2)
-        return jnp.where((distance > 0) & (distance < 2.0 ** (ANY_SCALE - 1)), distance, 1)
+        return shared_distance(lambda x: objective.slopes(x, rows), margin, rows, g)
 
     def find_intercept(self, rows: Rows, shape: tuple[int, ...]) -> Array:
         return best_level(self, rows, self.start_value(shape))

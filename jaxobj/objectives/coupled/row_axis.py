@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
-from jaxobj._core.jaxprs import bind, kind_of, run
+from jaxobj._core.jaxprs import CALLS, bind, kind_of, run
 
-_MIXING = "scatter", "conv_", "reduce_window", "fft", "pad", "dynamic_update"
+_MIXING = "conv_", "reduce_window", "fft", "dynamic_update"
 _SIZES = "shape", "new_sizes", "limit_indices", "slice_sizes"  # the parameters that hold lengths
 
 
@@ -27,13 +27,19 @@ def keeps_rows_apart(step: JaxprEqn, rows: int) -> bool:
         return True
     if max(map(len, before)) > 1 or {len(axes) for axes in after} != {1}:
         return False
-    if name == "custom_jvp_call":
-        return all(keeps_rows_apart(own, rows) for own in params["call_jaxpr"].eqns)
+    if name in (*CALLS, "custom_jvp_call"):
+        (inner,) = jaxprs_in_params(params)
+        return all(keeps_rows_apart(own, rows) for own in inner.eqns)
+    if name.startswith("scatter"):  # as `margin.at[:, 0].set(…)` does
+        indexed = params["dimension_numbers"].scatter_dims_to_operand_dims
+        return bool(before[0] and before[2]) and before[0][0] not in indexed
     if name.startswith(_MIXING) or any(True for _ in jaxprs_in_params(params)):
         return False
     if not before[0]:
         return True
     (axis,), (new_axis,) = before[0], after[0]
+    if name == "pad":
+        return not any(params["padding_config"][axis])
     if name == "reshape":
         old, new = kind_of(step.invars[0]).shape, kind_of(step.outvars[0]).shape
         return math.prod(old[:axis]) == math.prod(new[:new_axis])

@@ -14,15 +14,21 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxobj._core.arrays import signs
+from jaxobj._core.control import only_if
 from jaxobj._core.jaxprs import bind, flattened, run
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.row_axis import for_one_row, keeps_rows_apart, row_axes
 from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.steps.apart import shared_distance
 
+_LINEAR = {
+    "add", "sub", "neg", "mul", "div", "select_n", "convert_element_type", "copy", "reshape",
+    "squeeze", "broadcast_in_dim", "transpose", "concatenate", "stack", "slice", "reduce_sum",
+}  # fmt: skip
 _CHANCE = 4  # standard errors: less curvature than this comes from a few shared sums
 
 
@@ -40,11 +46,12 @@ class _Outline(NamedTuple):
     steps: list[JaxprEqn]  # that follow a row's margin, and keep rows apart
     priced: list[Any]  # their variables that enter a step where rows meet
     held: list[Any]  # their other operands
+    is_straight: bool  # whether they are all linear in the margin
 
 
 def _outline(closed: Any, rows: int) -> _Outline:
     (margin,) = closed.jaxpr.invars
-    own, steps = {id(margin)}, []
+    own, steps, is_straight = {id(margin)}, [], True
     priced: dict[int, Any] = {}
     held: dict[int, Any] = {}
     for step in closed.jaxpr.eqns:
@@ -52,11 +59,16 @@ def _outline(closed: Any, rows: int) -> _Outline:
             continue
         if keeps_rows_apart(step, rows):
             steps.append(step)
+            is_straight &= _is_linear(step.primitive.name, [id(x) in own for x in step.invars])
             own |= set(map(id, step.outvars))
             held |= {id(x): x for x in step.invars if id(x) not in moving and not _is_number(x)}
         else:
             priced |= {k: x for k, x in moving.items() if jnp.issubdtype(x.aval.dtype, jnp.inexact)}
-    return _Outline(rows, margin, steps, list(priced.values()), list(held.values()))
+    return _Outline(rows, margin, steps, list(priced.values()), list(held.values()), is_straight)
+
+
+def _is_linear(name: str, moves: list[bool]) -> bool:
+    return name in _LINEAR and not ((name == "mul" and all(moves)) or (name == "div" and moves[1]))
 
 
 def _is_number(variable: Any) -> bool:
@@ -90,7 +102,7 @@ class _OwnLoss:
     outline: _Outline
 
     def __call__(self, margin: Array, y: _Row, *, shared: dict[int, Array], bend: Array) -> Array:
-        rows, first, steps, priced, held = self.outline
+        rows, first, steps, priced, held, _ = self.outline
 
         def as_in_batch(value: Array, variable: Any) -> Array:
             return jnp.expand_dims(value, row_axes(variable, rows)[0])
@@ -126,6 +138,12 @@ def _lost_curvature(
     return jnp.where(is_real, total * size / rows.total_weight(), 0)
 
 
+def _secant(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> Array:
+    """For a loss whose only bends are kinks, and come after the rows have met."""
+    g = jax.grad(loss)(margin)
+    return abs(g).sum(0) / rows.total_weight() / shared_distance(jax.grad(loss), margin, rows, g)
+
+
 def separated(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> tuple[RowLoss, Rows]:
     """A loss for one row, and its rows, whose weighted sum has `loss`'s gradient at `margin`."""
     closed = flattened(loss, margin)
@@ -140,9 +158,11 @@ def separated(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> tupl
         {k: jnp.moveaxis(held[k], own[0], 0) for k, own in enumerate(axes) if own},
         margin,
     )
-    rows = dataclasses.replace(rows, y=y)
+    given, rows = rows, dataclasses.replace(rows, y=y)
     shared = {k: held[k] for k, own in enumerate(axes) if not own}
     with_params = functools.partial(RowLoss, _OwnLoss(outline))
     bend = jnp.zeros(margin.shape[1:], margin.dtype)
     bend = _lost_curvature(loss, with_params(dict(shared=shared, bend=bend)), margin, rows)
+    if outline.is_straight:
+        bend = only_if(~bend.any(), lambda: lax.stop_gradient(_secant(loss, margin, given)), bend)
     return with_params(dict(shared=shared, bend=bend)), rows

@@ -7,16 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxobj._core.jaxprs import bind, kind_of, run
+from jaxobj._core.types import PyTree
 from jaxobj.objectives.coupled.row_axis import keeps_rows_apart, row_axes
+
+_HIGHEST, _LOWEST = ("reduce_max", "reduce_or"), ("reduce_min", "reduce_and")
 
 
 def _summed(step: JaxprEqn, rows: int) -> tuple[int, list[int]] | None:
     """Which operand a step adds up over rows, or finds the extreme of; and along which axes."""
     name, first = step.primitive.name, row_axes(step.invars[0], rows)
-    if name in ("reduce_sum", "reduce_max", "reduce_min"):
+    if name in ("reduce_sum", *_HIGHEST, *_LOWEST):
         return 0, [axis for axis in first if axis in step.params["axes"]]
     if name == "dot_general":
         return 0, [axis for axis in first if axis in step.params["dimension_numbers"][0][0]]
@@ -36,8 +39,8 @@ def _keeps_their_places(step: JaxprEqn, rows: int) -> bool:
 
 def _with_weight(name: str, values: Array, weight: Array, axis: int) -> Array:
     weight = jnp.expand_dims(weight, [own for own in range(values.ndim) if own != axis])
-    if name in ("reduce_max", "reduce_min"):
-        return jnp.where(weight > 0, values, values.min() if name == "reduce_max" else values.max())
+    if name in (*_HIGHEST, *_LOWEST):
+        return jnp.where(weight > 0, values, values.min() if name in _HIGHEST else values.max())
     return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
 
 
@@ -46,6 +49,9 @@ def _take_step(
 ) -> Sequence[Any]:
     rows, name = len(weight), step.primitive.name
     if not keeps_rows_apart(step, rows):
+        if name == "custom_jvp_call":  # such as `logsumexp`, whose own rule knows no weights
+            rule = functools.partial(_take_step, weight, obstacles)
+            return run(step.params["call_jaxpr"], operands, rule)
         if summed := _summed(step, rows):
             index, axes = summed
             for axis in axes:
@@ -74,3 +80,24 @@ def weighed(loss: Callable[[Array], Array], margin: Array, weight: Array) -> tup
         jax.make_jaxpr(loss)(margin), [margin], functools.partial(_take_step, weight, obstacles)
     )
     return found, not obstacles
+
+
+def has_a_double(loss: Callable[[Array, PyTree], Array], margin: Array, y: PyTree) -> bool:
+    """Whether another axis is as long as the batch by chance, and would be weighted too."""
+    rows = len(margin)
+    longer = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((rows + 1, *x.shape[1:]), x.dtype), (margin, y)
+    )
+    try:
+        traced = jax.make_jaxpr(functools.partial(loss))(*longer)
+    except (TypeError, ValueError):  # it reads an array with an entry for each row
+        return False
+
+    def has_one(jaxpr: Any) -> bool:
+        return any(
+            any(row_axes(x, rows) for x in (*step.invars, *step.outvars))
+            or any(map(has_one, jaxprs_in_params(step.params)))
+            for step in jaxpr.eqns
+        )
+
+    return has_one(traced.jaxpr)
