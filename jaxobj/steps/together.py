@@ -95,7 +95,8 @@ def batch_step(at: Round, plan: Plan | None, is_shapeless: Array) -> Step:
     is_leaf = tree.is_leaf[:, None]
     curvature = is_leaf * (leaves.sums(diagonal(step.h)) + leaves.rules.ridge[None])
     coupling = _coupling(leaves, step.leaves, place, is_shapeless)
-    weight = _corrected(is_leaf * tree.value, curvature, coupling)
+    # At a nudge, the shared values say nothing of the model.
+    weight = _corrected(is_leaf * tree.value, curvature, lambda x: ~is_constant * coupling(x))
     weight = leaves.rules.limit(jnp.where(is_leaf, weight, tree.value))
     weight, end = _never_uphill(leaves, within_monotone(tree, weight, at.monotone))
     kind = jnp.maximum(step.kind, (is_leaf & (weight != tree.value)).any())

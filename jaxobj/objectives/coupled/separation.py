@@ -141,7 +141,8 @@ def _lost_curvature(
 def _secant(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> Array:
     """For a loss whose only bends are kinks, and come after the rows have met."""
     g = jax.grad(loss)(margin)
-    return abs(g).sum(0) / rows.total_weight() / shared_distance(jax.grad(loss), margin, rows, g)
+    span = 2 * shared_distance(jax.grad(loss), margin, rows, g)  # the kinks all lie on one side
+    return abs(g).sum(0) / rows.total_weight() / span
 
 
 def separated(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> tuple[RowLoss, Rows]:
