@@ -159,13 +159,13 @@ def drawn_bars(monkeypatch, seconds_a_round, first_search):
         return end, (None, jaxobj.History(steps, None, steps))
 
     plan = types.SimpleNamespace(look=types.SimpleNamespace(trusts_newton=True))
-    problem = loop.Problem(*[None] * 11, shape=(), is_auto=True, plan=plan)
+    problem = loop.Problem(*[None] * 11, shape=(), is_auto=True, learnt={}, plan=plan)
     monkeypatch.setattr(loop, "_stretch", stretch)
     monkeypatch.setattr(loop, "_capacity", lambda _: 256)
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
     monkeypatch.setattr(sys, "stderr", screen)
-    loop.run_rounds(problem, types.SimpleNamespace(rounds=0), 100, has_bar=True)
+    loop.run_rounds(problem, types.SimpleNamespace(rounds=0, is_shapeless=None), 100, has_bar=True)
     return screen.getvalue()
 
 

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.model_selection import cross_val_score
 
 import jaxobj
-from jaxobj._core import padding
+from jaxobj._core import padding, programs
 from jaxobj._core.programs import program
 from jaxobj.sklearn import BoostedRegressor
 
@@ -216,3 +216,17 @@ def test_old_programs_are_freed():
     total, before = program(lambda x: x.sum(), most=4), live()
     assert [int(total(np.ones(size))) for size in range(20)] == list(range(20))
     assert live() <= before + 4
+
+
+def test_all_programs_are_dropped_before_memory_maps_run_out(monkeypatch, tmp_path, compilations):
+    for name, text in (("_MAPS", "\n" * 49), ("_MOST_MAPS", "100")):
+        monkeypatch.setattr(programs, name, tmp_path / name)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(programs, "_maps_of_others", 0)
+    monkeypatch.setattr(programs, "_caches", [])
+    first, second = program(lambda x: x + 1), program(lambda x: x + 2)
+    first(np.ones(1)), second(np.ones(1)), first(np.ones(1))
+    assert len(compilations) == 2
+    (tmp_path / "_MAPS").write_text("\n" * 51)
+    second(np.ones(2)), first(np.ones(1)), second(np.ones(3)), first(np.ones(1))
+    assert len(compilations) == 5  # once, since those maps turned out to be others'

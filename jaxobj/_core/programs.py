@@ -1,14 +1,17 @@
 """`jax.jit`, with a bound on the programs that it keeps."""
 
+import contextlib
 import functools
 import gc
 from collections.abc import Callable, Hashable
+from pathlib import Path
 from typing import Any
 
 import jax
 
-# A large program maps memory some hundred times, and Linux lets a process do so 65,530 times.
 LARGE, SMALL = 32, 128
+_MAPS, _MOST_MAPS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_maps_of_others = 0
 _caches: list[Any] = []
 
 
@@ -21,6 +24,9 @@ def program(
 
     @functools.lru_cache(most)
     def compiled(*key: Hashable) -> Any:
+        if most < SMALL:
+            _keep_within_maps()
+
         @functools.wraps(function)
         def own(*arguments: object, **keywords: object) -> object:  # JAX's caches die with it
             return function(*arguments, **keywords)
@@ -40,6 +46,18 @@ def program(
 def _kind(leaf: Hashable) -> Hashable:
     """A float is a traced parameter. Any other leaf that is no array is static."""
     return float if isinstance(leaf, float) else leaf
+
+
+def _keep_within_maps() -> None:
+    """A large program maps memory some hundred times, and XLA aborts when Linux allows no more.
+
+    So all are dropped once they have taken half of the room that the rest of the process leaves.
+    """
+    global _maps_of_others
+    with contextlib.suppress(OSError):
+        if 2 * _MAPS.read_bytes().count(b"\n") > int(_MOST_MAPS.read_text()) + _maps_of_others:
+            drop_programs()
+            _maps_of_others = _MAPS.read_bytes().count(b"\n")
 
 
 def drop_programs() -> None:
