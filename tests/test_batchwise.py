@@ -177,6 +177,28 @@ def test_a_penalty_traces_a_smooth_trade_off_in_one_vmap():
     assert np.all(np.diff(models.history.train) <= 0)
 
 
+def test_trees_run_along_a_kink_in_the_shared_values():
+    y = dict(target=Y, group=(X[:, 3] > 0) * 1)
+
+    @jaxobj.batchwise
+    def penalised(margin, y):
+        means = jax.ops.segment_sum(margin, y["group"], 2) / jnp.bincount(y["group"], length=2)
+        return jnp.mean((margin - y["target"]) ** 2) + 3 * abs(means[1] - means[0])
+
+    plain = np.asarray(fit("squared_error", BINNED, Y).margin(X))
+    levelled = plain - np.array([plain[y["group"] == k].mean() for k in (0, 1)])[y["group"]]
+    assert fit(penalised, BINNED, y).history.train[-1] < 1.05 * penalised.loss(
+        levelled + Y.mean(), y
+    )
+
+
+def test_a_host_does_not_diverge_on_a_stiff_penalty():
+    y = dict(label=(Y > 0) * 1.0, group=X[:, 3] > 0)
+    objective = fair.with_params(strength=300.0)
+    margin = jaxobj.interop.train_xgboost(objective, X, y).inplace_predict(X)
+    assert objective.loss(margin, y) < 0.95 * objective.loss(0 * margin, y)
+
+
 def test_grad_reaches_a_penalty():
     y = dict(label=(Y[:200] > 0) * 1.0, group=X[:200, 3] > 0)
 

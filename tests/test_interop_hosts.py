@@ -190,7 +190,7 @@ def test_categories_are_learnt_when_the_host_holds_tickets(host, rng):
     level = rng.integers(30, size=ROWS)
     table = pd.DataFrame({"shop": pd.Categorical([f"shop {i}" for i in level])})
     y = {"amount": level % 2 + rng.normal(size=ROWS) / 10, "exposure": np.ones(ROWS)}
-    params = {"lightgbm": {"min_data_per_group": 1}}
+    params = {"lightgbm": {"min_data_per_group": 1}, "xgboost": {"max_cat_to_onehot": 4}}
     model = train(host, weighted_by_a_column, y, table, params=params.get(host, {}))
     np.testing.assert_allclose(margin(model, table), level % 2, atol=0.25)
 

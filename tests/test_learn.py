@@ -64,6 +64,17 @@ def test_cut_points_are_recovered(rng):
     assert_allclose(cuts, [-1.5, 0.3, 2], atol=0.12)
 
 
+def test_a_parameter_that_rescales_the_labels_is_recovered(rng):
+    def box_cox(margin, y, *, power=1.0, log_scale=0.0):
+        error = ((y**power - 1) / power - margin) * jnp.exp(-log_scale)
+        return error**2 / 2 + log_scale - (power - 1) * jnp.log(y)
+
+    y = (1 + 0.5 * (4 + SIGNAL + rng.normal(0, 0.4, ROWS))) ** 2
+    assert abs(fit(box_cox, X, y, learn=["power", "log_scale"]).learnt["power"] - 0.5) < 0.06
+    with pytest.raises(ValueError, match="no likelihood in `power`"):
+        fit("tweedie", X, y, learn=["power"])
+
+
 def test_a_linear_term_that_overlaps_the_features_is_recovered_under_vmap(rng):
     z = np.c_[X[:, 1] + rng.normal(size=ROWS), rng.normal(4, 1, ROWS)]
     truths = np.array([[2, -1], [0, 30]])

@@ -165,7 +165,7 @@ def drawn_bars(monkeypatch, seconds_a_round, first_search):
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
     monkeypatch.setattr(sys, "stderr", screen)
-    loop.run_rounds(problem, types.SimpleNamespace(rounds=0, is_shapeless=None), 100, has_bar=True)
+    loop.run_rounds(problem, types.SimpleNamespace(rounds=0, together=None), 100, has_bar=True)
     return screen.getvalue()
 
 

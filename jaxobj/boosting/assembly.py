@@ -1,6 +1,7 @@
 """Putting the rounds of a fit, and of the model it continued, together."""
 
 import dataclasses
+from collections import OrderedDict
 from types import ModuleType
 
 import jax
@@ -51,7 +52,7 @@ def _join_history(xp: ModuleType, earlier: History, kept: int, later: History) -
         join(earlier.train, later.train),
         None if later.validation is None else join(earlier.validation, later.validation),
         join(earlier.step, later.step),
-        {name: join(earlier.metrics.get(name), own) for name, own in later.metrics.items()},
+        OrderedDict((k, join(earlier.metrics.get(k), own)) for k, own in later.metrics.items()),
     )
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -38,7 +39,7 @@ class History:
     train: Array  # the mean loss
     validation: Array | None  # the metric, or the mean loss
     step: Array  # 0: Newton; 1: Newton, with uphill leaves refitted; 2: every leaf refitted
-    metrics: dict[str, Array] = dataclasses.field(default_factory=dict)  # if there were several
+    metrics: dict[str, Array] = dataclasses.field(default_factory=OrderedDict)  # if several
 
 
 @pytree

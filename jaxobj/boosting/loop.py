@@ -100,7 +100,7 @@ def run_rounds(
 ) -> tuple[Progress, Records]:
     """Where it ended, and the trees and history of the rounds that ran, on the host."""
     first, done, length, parts = int(jax.device_get(progress.rounds)), 0, 1, []
-    is_simple = progress.is_shapeless is None and not problem.learnt
+    is_simple = progress.together is None and not problem.learnt
     if is_simple and problem.plan is not None and jax.device_get(problem.plan.look.trusts_newton):
         problem = dataclasses.replace(problem, is_plain=True)
     last_program = None  # each program's first stretch is one round, and may be all compilation

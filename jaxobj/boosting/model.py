@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxobj import losses
 from jaxobj._core.arrays import along_rows, floats
 from jaxobj._core.process import refuse_forked_child
-from jaxobj._core.pytree import pytree
+from jaxobj._core.pytree import is_traced, pytree
 from jaxobj.boosting import storage
 from jaxobj.boosting.ensemble import Ensemble, History
 from jaxobj.losses import LossLike
@@ -50,6 +51,8 @@ class Model(Ensemble):
                 f"`scale` must be a number or have shape ({count},), and `intercept` a number or "
                 f"of shape {shape}. They have {scale.shape} and {intercept.shape}."
             )
+        if not is_traced(scale, intercept) and not np.isfinite(scale.sum() + intercept.sum()):
+            raise ValueError("`scale` and `intercept` must be finite.")
         stack = dataclasses.replace(stack, value=along_rows(scale, stack.value) * stack.value)
         history = History(jnp.full(count, jnp.nan), None, jnp.zeros(count, jnp.int8))
         own = None if objective is None else losses.as_objective(objective)

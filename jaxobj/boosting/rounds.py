@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from typing import NamedTuple
 
 import jax
@@ -28,7 +29,7 @@ from jaxobj.steps.overlap import Overlap
 from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.survey import Survey
-from jaxobj.steps.together import batch_step
+from jaxobj.steps.together import Together, batch_step
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.predict import walk
@@ -110,7 +111,7 @@ class Progress:
     best_score: Array
     is_stopped: Array
     status: Status
-    is_shapeless: Array | None  # a whole batch's loss, at the intercept
+    together: Together | None  # for a whole batch's loss
     learnt: dict[str, Array]
     best_learnt: dict[str, Array]  # at the best round
     overlap: Overlap | None
@@ -231,7 +232,7 @@ def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
     done = jnp.int32(0 if init is None else init.rounds)
     status = first_fault(*statuses, *([] if init is None else [init.status]))
     predicted = None if ranked is None else earlier()
-    is_shapeless = objective.is_shapeless(rows.at_constant(intercept), rows)
+    together = Together.of(objective, rows.at_constant(intercept), rows)
     overlap = Overlap.of(objective, learnt, position.margin(rows), rows)
     progress = Progress(
         position,
@@ -242,7 +243,7 @@ def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
         best_score,
         ~status.ok,
         status,
-        is_shapeless,
+        together,
         learnt,
         learnt,
         overlap,
@@ -261,8 +262,12 @@ def revise(
     at_intercept = _survey(problem.objective, rows.at_constant(intercept), rows)
     plan = _plan(problem, at_intercept)
     ranked = _ranked(problem, at_intercept, plan) if is_reweighted else problem.ranked
+    together = Together.of(problem.objective, rows.at_constant(intercept), rows)
+    if jax.tree.map(jnp.shape, together) == jax.tree.map(jnp.shape, progress.together):
+        together = progress.together  # its prices still hold, or soon will
     return Settled(rows, plan, ranked), dataclasses.replace(
         progress,
+        together=together,
         position=Position.at(problem.objective, rows, intercept, trees),
         is_stopped=progress.is_stopped | ~status.ok,
         status=status,
@@ -288,7 +293,7 @@ def _draw(problem: Problem, index: Array) -> tuple[Array | None, Limits]:
     return drawn, limits.drawn_by(jax.random.fold_in(column_key, 1))
 
 
-def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
+def _take_step(problem: Problem, progress: Progress, rate: Array) -> tuple[Step, Together | None]:
     drawn, limits = _draw(problem, progress.rounds)
 
     def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
@@ -306,12 +311,12 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> Step:
         limits.monotone,
         grow,
     )
-    if progress.is_shapeless is not None:
-        return batch_step(at, problem.plan, progress.is_shapeless)
+    if progress.together is not None:
+        return batch_step(at, problem.plan, progress.together)
     if problem.plan is None:
-        return newton_step(at)
+        return newton_step(at), None
     plan = problem.plan.rescaled(at) if problem.learnt else problem.plan
-    return (plain_step if problem.is_plain else auto_step)(at, plan)
+    return (plain_step if problem.is_plain else auto_step)(at, plan), None
 
 
 def _learn(problem: Problem, progress: Progress, tree: Tree, step: Step) -> tuple[Progress, Tree]:
@@ -321,7 +326,7 @@ def _learn(problem: Problem, progress: Progress, tree: Tree, step: Step) -> tupl
     if (overlap := progress.overlap) is not None:
         after = functools.partial(overlap.after, step.leaves, step.h, progress.learnt, margin)
         overlap = only_if(overlap.is_linear.any(), after, overlap)
-    found = improved(problem.objective, progress.learnt, margin, rows, is_held, overlap)
+    found = improved(problem.objective, progress.learnt, margin, trees, rows, is_held, overlap)
     kept = Learnt(jnp.zeros_like(found.level), progress.learnt)
     level, learnt = jax.tree.map(functools.partial(jnp.where, progress.is_stopped), kept, found)
     objective = problem.objective.with_learnt(learnt)
@@ -360,9 +365,10 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     """Add a tree. Once training has stopped, it is zero and its history is NaN."""
     problem, was_stopped = problem.with_learnt(progress.learnt), progress.is_stopped
     rate = jnp.where(was_stopped, 0, problem.rates.at(progress.rounds))
-    tree, end, kind, *_ = step = _take_step(problem, progress, rate)
+    step, together = _take_step(problem, progress, rate)
+    tree, end, kind, *_ = step
     tree = dataclasses.replace(tree, value=(rate * tree.value).reshape(-1, *problem.shape))
-    progress, rows = dataclasses.replace(progress, position=end), problem.rows
+    progress, rows = dataclasses.replace(progress, position=end, together=together), problem.rows
     if problem.learnt:
         progress, tree = _learn(problem, progress, tree, step)
         problem, end = problem.with_learnt(progress.learnt), progress.position
@@ -390,5 +396,7 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     else:
         progress, scores = _validate(problem, problem.validation, progress, tree)
     loss, *scores = (jnp.where(was_stopped, jnp.nan, x) for x in (loss, *scores))
-    named = dict(zip(problem.validation.names, scores, strict=False)) if problem.validation else {}
+    named = OrderedDict(
+        zip(problem.validation.names if problem.validation else (), scores, strict=False)
+    )
     return progress, (tree, History(loss, scores[0] if scores else None, kind, named))

@@ -8,6 +8,7 @@ import os
 import shutil
 import uuid
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, BinaryIO, get_args
 
@@ -193,7 +194,7 @@ def _read_model(file: BinaryIO) -> Ensemble:
         arrays["history.train"],
         arrays.get("history.validation"),
         arrays["history.step"],
-        by_name("metrics"),
+        OrderedDict(by_name("metrics")),
     )
     _require(
         {x.shape for x in jax.tree.leaves(history)} == {(len(history.train),)},

@@ -200,6 +200,6 @@ def _read_metrics(given: Metrics, objective: RowLoss) -> tuple[list[Metric], tup
     if isinstance(given, Mapping):
         return [as_metric(x, objective) for x in given.values()], tuple(map(str, given))
     metrics = [as_metric(x, objective) for x in given]
-    names = [metric.name for metric in metrics]
+    names = [metric.name.strip("<>") for metric in metrics]
     numbered = (x if names.count(x) == 1 else f"{x}_{index}" for index, x in enumerate(names))
     return metrics, tuple(numbered)

@@ -138,6 +138,10 @@ def match_features(X: Numbers, schema: Schema) -> EitherArray:
         from jaxobj.data.tables import match_table
 
         return match_table(table, schema)
+    if isinstance(X, dict):
+        raise TypeError("`X` is a dict. Make a table of it, or for one row a pandas `Series`.")
+    if len(shape := getattr(X, "shape", ())) == 1 and len(schema) > 1:
+        raise ValueError(f"`X` has shape {shape}, but one row has {len(schema)} features.")
     values = _matrix(X)
     if values.shape[1] != len(schema):
         raise ValueError(f"`X` has {values.shape[1]} columns, but training had {len(schema)}.")

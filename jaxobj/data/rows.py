@@ -197,6 +197,10 @@ def read_labels(y: PyTree, name: str = "y") -> PyTree:
         return type(y)(*parts) if hasattr(y, "_fields") else tuple(parts)
     if isinstance(y, KeyBits):
         return y
+    if is_key(y) and not y.ndim:
+        raise ValueError(
+            f"`{name}` is one key. Give each row its own: `jax.random.split(key, rows)`."
+        )
     return as_bits(y) if is_key(y) else _label_array(y, name)
 
 

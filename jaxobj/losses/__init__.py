@@ -56,6 +56,9 @@ __all__ = [
     "tweedie",
 ]
 
+# The parameters in which a loss is a likelihood.
+LEARNABLE = {("student_t", "df"), ("aft", "scale")}
+
 # An objective, a plain loss, or a built-in's name.
 LossLike = Objective | Callable[..., ArrayLike] | str
 
@@ -93,4 +96,4 @@ def as_metric(metric: LossLike | Metric, training: RowLoss) -> Metric:
     if not callable(found):
         raise TypeError(f"`metric` must be a name, an objective or a function, not {found!r}.")
     require_margin_first(found, "`metric`")
-    return Metric(training, getattr(found, "__name__", "metric").strip("<>"), found)
+    return Metric(training, getattr(found, "__name__", "metric"), found)

@@ -1,8 +1,9 @@
-"""Where to separate a batch's loss that has no shape at a constant, as a correlation has none.
+"""Where to separate a batch's loss, if not just at the margins.
 
-Such a loss is usually blind to the size of the margins. It then takes any model at full strength,
-which undoes the learning rate and overfits. So it is separated at a multiple of the margins, which
-leaves it the same, and keeps the rows' own minima as far out as they were in the first round.
+One that has no shape at a constant, as a correlation has none, is usually blind to the size of the
+margins. It then takes any model at full strength, which undoes the learning rate and overfits. So
+it is separated at a multiple of the margins, which leaves it the same, and keeps the rows' own
+minima as far out as they were in the first round.
 """
 
 import functools

@@ -33,15 +33,22 @@ class _Parameters(Constants):
 
     like: Any  # where it starts
     tilt: Array  # a slope that is added to the loss's
+    shapes: Array  # [rows, 2]: what the two levels add to each margin: 1, and the trees
+    is_free: Array
 
     def _at(self, value: Array) -> tuple[Loss, Array]:
-        level, params = ravel_pytree(self.like)[1](value)
+        start, unravel = ravel_pytree(self.like)
+        levels, params = unravel(jnp.where(self.is_free, value, start))
         assert self.rows.offset is not None
-        return self.objective.with_learnt(params), self.rows.offset + level.sum()
+        margin = self.rows.offset
+        margin += (self.shapes * levels[None]).sum(1) if len(levels) else 0
+        return self.objective.with_learnt(params), margin
 
     def losses(self, value: Array) -> Array:
         objective, margin = self._at(value)
-        tilted = (self.tilt * (value - ravel_pytree(self.like)[0])).sum() / len(self.rows)
+        tilted = (self.tilt * self.is_free * (value - ravel_pytree(self.like)[0])).sum() / len(
+            self.rows
+        )
         return objective.row_losses(margin, self.rows) + tilted
 
     def slope(self, value: Array) -> Array:
@@ -64,24 +71,47 @@ class _Parameters(Constants):
 
 
 def _minimised(
-    objective: Loss, params: dict[str, Array], margin: Array, rows: Rows, tilt: Array | None,
-    most_steps: int,
+    objective: Loss, params: dict[str, Array], margin: Array, trees: Array, rows: Rows,
+    overlap: Overlap | None, most_steps: int,
 ) -> tuple[Learnt, _Parameters, Array]:  # fmt: skip
+    """A parameter that rescales the labels would shrink them to fit trees that are still small.
+
+    So it is set first, as if those could stretch, and the others after it.
+    """
     rows, is_rowwise = dataclasses.replace(rows, offset=margin), objective.is_rowwise
-    like = Learnt(jnp.zeros(int(is_rowwise and margin.ndim == 1), margin.dtype), params)
+    like = Learnt(jnp.zeros(2 * (is_rowwise and margin.ndim == 1), margin.dtype), params)
     start, unravel = ravel_pytree(like)
-    tilt = jnp.zeros_like(start) if tilt is None else jnp.append(like.level, tilt)
-    both = rows, rows.sample() if is_rowwise else rows
-    given = [_Parameters(objective, own, like, tilt) for own in both]
-    whole, sample = lax.stop_gradient(given)
-    value = minimise(whole, sample, lax.stop_gradient(start), most_steps=most_steps)
-    moves = jnp.ones(len(value), bool)
-    return unravel(with_tangent_of(minimiser_shift, value, *given, value, moves)), whole, value
+    tilt, is_rescaling = jnp.zeros_like(start), jnp.zeros(len(start), bool)
+    is_real = (jnp.arange(len(start)) != 1) | (not len(like.level))
+    if overlap is not None:
+        tilt = jnp.append(like.level, overlap.credit(objective.slopes(margin, rows), rows))
+        is_rescaling = is_rescaling.at[2:].set(overlap.is_rescaling)
+    shapes = jnp.stack([jnp.ones_like(trees), trees], axis=1)
+    given = [_Parameters(objective, rows, like, tilt, shapes, is_real)] * 2
+    if is_rowwise:
+        given[1] = dataclasses.replace(
+            given[0], rows=rows.sample(), shapes=shapes[rows.sample_index()]
+        )
+    frozen = lax.stop_gradient(given)
+
+    def solve(turn: Array, value: Array) -> Array:
+        is_free = (turn == 0) | (is_real & ~is_rescaling)
+        whole, sample = (
+            dataclasses.replace(x, like=unravel(value), is_free=is_free) for x in frozen
+        )
+        found = minimise(
+            whole, sample, value, most_steps=jnp.where(turn == 0, MOST_STEPS, most_steps)
+        )
+        return jnp.where(is_free & is_real, found, value)
+
+    value = lax.fori_loop(1 - is_rescaling.any(), 2, solve, lax.stop_gradient(start))
+    level, params = unravel(with_tangent_of(minimiser_shift, value, *given, value, is_real))
+    return Learnt(level[:1], params), frozen[0], value
 
 
 def improved(
-    objective: Loss, params: dict[str, Array], margin: Array, rows: Rows, is_held: Array | None,
-    overlap: Overlap | None,
+    objective: Loss, params: dict[str, Array], margin: Array, trees: Array, rows: Rows,
+    is_held: Array | None, overlap: Overlap | None,
 ) -> Learnt:  # fmt: skip
     """One step, which is enough after one tree.
 
@@ -90,8 +120,7 @@ def improved(
     """
     if is_held is not None and objective.is_rowwise:
         rows = rows.only(jnp.where(is_held, 1, _OWN_ROWS).astype(margin.dtype))
-    tilt = None if overlap is None else overlap.credit(objective.slopes(margin, rows), rows)
-    return _minimised(objective, params, margin, rows, tilt, 1)[0]
+    return _minimised(objective, params, margin, trees, rows, overlap, 1)[0]
 
 
 def first_learnt(
@@ -102,7 +131,7 @@ def first_learnt(
     A likelihood may be best in a limit, as Student's is for normal noise. Then it levels off, and
     still pulls on the margins.
     """
-    found, whole, value = _minimised(objective, params, margin, rows, None, MOST_STEPS)
+    found, whole, value = _minimised(objective, params, margin, 0 * margin, rows, None, MOST_STEPS)
     start = ravel_pytree(whole.like)[0]
     moved, (rise, _) = value - start, whole.rise(whole.losses(start), value)
     here, beyond = whole.pull(value), whole.pull(value + moved)

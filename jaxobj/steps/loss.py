@@ -38,7 +38,10 @@ class Loss(Protocol):
         """With other values for some of its traced parameters."""
 
     def separated(self, margin: Array, rows: Rows) -> tuple["Loss", Rows]:
-        """What the rule works on: itself or, for a whole batch, a loss for each of these rows."""
+        """What the rule works on: itself or, for a whole batch, a loss for each of these rows.
+
+        That is linear in their `y.prices`.
+        """
 
     def is_shapeless(self, margin: Array, rows: Rows) -> Array | None:
         """For a whole batch, whether it has no usable slope there; see `anchor`."""

@@ -31,6 +31,7 @@ def _slopes(
 
 class Overlap(NamedTuple):
     is_linear: Array  # [parameters]: whether one acts on a row's loss only as a move of its margin
+    is_rescaling: Array  # whether one moves where the margins should be in some other way
     fitted: Array  # [rows, parameters]: their columns, as the trees so far would predict them
 
     @classmethod
@@ -48,7 +49,10 @@ class Overlap(NamedTuple):
         )
         is_linear = abs(a * other_g - b * g).sum(0) <= _ALIKE * abs(a * other_g).sum(0)
         fitted = jnp.zeros((len(rows), len(is_linear)), margin.dtype)
-        return cls(is_linear, with_rows_on(rows.shards, fitted))
+        value, unravel = ravel_pytree(params)
+        pulls = jax.jacfwd(lambda x: objective.with_learnt(unravel(x)).slopes(margin, few))(value)
+        is_rescaling = ~is_linear & (abs(pulls.sum(0)) > abs(pulls).sum(0) / 2)
+        return cls(is_linear, is_rescaling, with_rows_on(rows.shards, fitted))
 
     def after(self, leaves: Leaves, h: Array, params: dict[str, Array], margin: Array) -> "Overlap":
         """One more tree, which was grown on the curvature `h`."""

@@ -121,7 +121,7 @@ def minimise(
     sample: Constants,
     guess: Array,
     project: Function = lambda step: step,
-    most_steps: int = MOST_STEPS,
+    most_steps: Array | int = MOST_STEPS,
 ) -> Array:
     """Newton's method for as long as it keeps its promises, and a line search when it does not."""
     scale = whole.rows.total_weight() / sample.rows.total_weight()

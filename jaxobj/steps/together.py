@@ -1,63 +1,91 @@
 """A step for a loss of the whole batch: the rule takes it row by row, and the batch corrects it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.control import only_if
+from jaxobj._core.types import PyTree
+from jaxobj.data.rows import Rows
 from jaxobj.steps.anchor import anchor
+from jaxobj.steps.bundle import Bundle, proximal, ratio
 from jaxobj.steps.leaves import Leaves, Position
 from jaxobj.steps.look import diagonal
+from jaxobj.steps.loss import Loss
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, within_monotone
 from jaxobj.steps.search import backtrack
 
-_CONJUGATE_STEPS = 4  # each meets about one stiff penalty
-_NEGLIGIBLE = 0.02  # of the leaves' own curvature
+_MEMORY = 8  # rounds of prices, since any one tree says little about them
+_STIFF = 0.2  # of what a step gains: the most that it may lose to what the rows share
 
 
-def _coupling(
-    batch: Leaves, apart: Leaves, place: Array, is_shapeless: Array
-) -> Callable[[Array], Array]:
-    """The curvature in the leaves' weights that holding the shared values still has left out.
+class Together(NamedTuple):
+    """What the rule keeps for such a loss."""
 
-    For a shapeless loss, `anchor` has seen to the part of a step that only stretches the margins.
-    """
-    spread = jnp.where(is_shapeless, place - batch.rows.mean(place)[None], 0)
-    weighted = batch.rows.weighted(spread)
-    size = jnp.where(is_shapeless, (weighted * spread).sum(), 1)
+    is_shapeless: Array  # at the intercept
+    stiff_rounds: Array  # since a step first met a stiff penalty or a kink
+    # What trees are grown at from then on: a running mean of the prices that the steps answered to.
+    # The price on either side of a kink would shape a tree that only crosses it.
+    prices: PyTree
 
-    def slopes(step: Array) -> Array:
-        moves = batch.by_row(step)
-        margin = place + moves - spread * (weighted * moves).sum() / size
-        whole, own = (x.objective.slopes(margin, x.rows) for x in (batch, apart))
-        return batch.sums(whole - own - weighted * (spread * (whole - own)).sum() / size)
-
-    return lambda step: jax.jvp(slopes, (jnp.zeros_like(step),), (step,))[1]
+    @classmethod
+    def of(cls, objective: Loss, margin: Array, rows: Rows) -> "Together | None":
+        if (is_shapeless := objective.is_shapeless(margin, rows)) is None:
+            return None
+        shapes = jax.eval_shape(lambda: objective.separated(margin, rows)[1].y.prices)
+        return cls(is_shapeless, jnp.int32(0), jax.tree.map(jnp.zeros_like, shapes))
 
 
-def _corrected(weight: Array, own: Array, coupling: Callable[[Array], Array]) -> Array:
-    """Conjugate gradients, from the weights that are best under their `own` curvature alone."""
+def _mixed_prices(
+    objective: Loss,
+    rows: Rows,
+    bundle: Bundle,
+    margin_after: Callable[[Array], Array],
+    like: PyTree,
+) -> PyTree:
+    def add(index: Array, total: PyTree) -> PyTree:
+        share, margin = bundle.shares[index], margin_after(bundle.trials[index])
+        prices = objective.separated(margin, rows)[1].y.prices
+        return jax.tree.map(lambda a, b: a + share * jnp.where(share > 0, b, 0), total, prices)
 
-    def ratio(a: Array, b: Array) -> Array:
-        return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
+    return lax.fori_loop(0, len(bundle.shares), add, jax.tree.map(jnp.zeros_like, like))
 
-    def improve(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        weight, residual, direction = state
-        bent = coupling(direction)
-        bent = own * direction + jnp.where((bent * direction).sum() > 0, bent, 0)
-        size = (residual * ratio(residual, own)).sum()
-        length = ratio(size, (bent * direction).sum())
-        residual -= length * bent
-        turn = ratio((residual * ratio(residual, own)).sum(), size)
-        return weight + length * direction, residual, ratio(residual, own) + turn * direction
 
-    residual = -coupling(weight)
-    is_stiff = -(residual * weight).sum() > _NEGLIGIBLE * (own * weight**2).sum()
-    start = weight, residual, ratio(residual, own)
-    return only_if(is_stiff, lambda: lax.fori_loop(0, _CONJUGATE_STEPS, improve, start)[0], weight)
+def _corrected(
+    batch: Leaves, own: Step, place: Array, kept: Together, may: Array
+) -> tuple[Array, Together]:
+    """The weights, minding what holding the shared values still has left out."""
+    apart, rate = own.leaves, batch.learning_rate
+    is_leaf, prices = batch.tree.is_leaf[:, None], apart.rows.y.prices
+
+    def left_out(step: Array) -> tuple[Array, Array]:
+        margin = place + batch.by_row(step)
+        parts = [(x.objective, x.rows) for x in (batch, apart)]
+        rises = [f.row_losses(margin, rows) - f.row_losses(place, rows) for f, rows in parts]
+        slopes = [f.slopes(margin, rows) for f, rows in parts]
+        return batch.rows.total(rises[0] - rises[1]), batch.sums(slopes[0] - slopes[1])
+
+    step = is_leaf * rate * own.tree.value
+    mobility = is_leaf * ratio(rate, batch.sums(diagonal(own.h)) + batch.rules.ridge[None])
+    is_stiff = (left_out(step)[1] * step).sum() > _STIFF * ratio(step**2, mobility).sum()
+    is_stiff = lax.stop_gradient((kept.stiff_rounds > 0) | (may & is_stiff))
+
+    def solve() -> tuple[Array, PyTree]:
+        bundle = proximal(left_out, step, mobility)
+        new = _mixed_prices(
+            batch.objective, batch.rows, bundle, lambda x: place + batch.by_row(x), prices
+        )
+        share = 1 / jnp.minimum(kept.stiff_rounds + 1, _MEMORY).astype(step.dtype)
+        mixed = jax.tree.map(lambda a, b: a + share * (b - a), prices, new)
+        return jnp.where(is_leaf, ratio(bundle.step, rate), own.tree.value), mixed
+
+    weight, prices = only_if(is_stiff, solve, (own.tree.value, prices))
+    return weight, Together(kept.is_shapeless, kept.stiff_rounds + is_stiff, prices)
 
 
 def _never_uphill(leaves: Leaves, weight: Array) -> tuple[Array, Position]:
@@ -79,25 +107,25 @@ def _never_uphill(leaves: Leaves, weight: Array) -> tuple[Array, Position]:
     return only_if(lax.stop_gradient(is_uphill(end)), shortened, (weight, end))
 
 
-def batch_step(at: Round, plan: Plan | None, is_shapeless: Array) -> Step:
+def batch_step(at: Round, plan: Plan | None, kept: Together) -> tuple[Step, Together]:
     """Without a `plan`, it is the textbook's step on each row's own curvature."""
     intercept, trees, _ = at.start
-    is_constant = is_shapeless & (trees == trees[:1]).all()
-    place = anchor(at.objective, at.start.margin(at.rows), at.rows, is_shapeless, is_constant)
+    is_constant = kept.is_shapeless & (trees == trees[:1]).all()
+    place = anchor(at.objective, at.start.margin(at.rows), at.rows, kept.is_shapeless, is_constant)
     objective, rows = at.objective.separated(place, at.rows)
+    choose = functools.partial(jnp.where, kept.stiff_rounds > 0)
+    prices = jax.tree.map(choose, kept.prices, rows.y.prices)
+    rows = dataclasses.replace(rows, y=rows.y._replace(prices=prices))
     start = Position.at(objective, rows, intercept, trees)
     own = at._replace(objective=objective, rows=rows, start=start)
     step = newton_step(own) if plan is None else auto_step(own, plan.rescaled(own))
     leaves = dataclasses.replace(step.leaves, objective=at.objective, rows=at.rows, start=at.start)
     tree = step.tree
     if plan is None:
-        return step._replace(end=leaves.after(tree.value))
-    is_leaf = tree.is_leaf[:, None]
-    curvature = is_leaf * (leaves.sums(diagonal(step.h)) + leaves.rules.ridge[None])
-    coupling = _coupling(leaves, step.leaves, place, is_shapeless)
+        return step._replace(end=leaves.after(tree.value)), kept
     # At a nudge, the shared values say nothing of the model.
-    weight = _corrected(is_leaf * tree.value, curvature, lambda x: ~is_constant * coupling(x))
-    weight = leaves.rules.limit(jnp.where(is_leaf, weight, tree.value))
-    weight, end = _never_uphill(leaves, within_monotone(tree, weight, at.monotone))
-    kind = jnp.maximum(step.kind, (is_leaf & (weight != tree.value)).any())
-    return step._replace(tree=dataclasses.replace(tree, value=weight), end=end, kind=kind)
+    weight, kept = _corrected(leaves, step, place, kept, ~is_constant)
+    weight = within_monotone(tree, leaves.rules.limit(weight), at.monotone)
+    weight, end = _never_uphill(leaves, weight)
+    kind = jnp.maximum(step.kind, (tree.is_leaf[:, None] & (weight != tree.value)).any())
+    return step._replace(tree=dataclasses.replace(tree, value=weight), end=end, kind=kind), kept

@@ -53,7 +53,7 @@ def as_stack(trees: Tree | Sequence[Tree]) -> tuple[Tree, Status]:
         shape = own.value.shape[own.left.ndim :]
         if own.schema != given[0].schema or (stacks and shape != stacks[0].value.shape[2:]):
             raise ValueError(
-                "The trees differ in their outputs, or in their columns' names or categories. "
+                "The trees differ in their outputs, or in their columns or categories. "
                 "Grow them all on one `BinnedData`, or on `binned[rows]`."
             )
         statuses.append(jax.tree.map(jnp.ravel, own.status or fine()))

@@ -56,6 +56,15 @@ class Batch(Coupled):
     def _total(self, margin: Array, rows: Rows) -> Array:
         return rows.total_weight() * self._value(margin, rows)
 
+    def require_form(self, rows: Rows, shape: tuple[int, ...]) -> None:
+        try:
+            self._value(jnp.zeros((len(rows), *shape)), rows)
+        except jax.errors.NonConcreteBooleanIndexError as error:
+            raise TypeError(
+                f"The loss `{self.name}` indexes with a mask, so its shapes would depend on the "
+                "data. Use `x.mean(where=mask)`, `x.sum(where=mask)` or `jnp.where`."
+            ) from error
+
     def screen(self, rows: Rows, shape: tuple[int, ...]) -> tuple[Rows, Status]:
         rows, status = super().screen(rows, shape)
         if rows.weight is None or self._names_weights:

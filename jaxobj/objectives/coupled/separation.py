@@ -151,15 +151,18 @@ def separated(loss: Callable[[Array], Array], margin: Array, rows: Rows) -> tupl
     outline = _outline(closed, len(rows))
     prices, held = _prices(closed, outline, margin)
     axes = [row_axes(x, len(rows)) for x in outline.held]
+
+    def by_row(prices: list[Array]) -> list[Array]:
+        pairs = zip(outline.priced, prices, strict=True)
+        return [given.unweighted(jnp.moveaxis(x, row_axes(v, len(rows))[0], 0)) for v, x in pairs]
+
+    given = rows
     y = _Row(
-        [
-            rows.unweighted(jnp.moveaxis(price, row_axes(x, len(rows))[0], 0))
-            for x, price in zip(outline.priced, prices, strict=True)
-        ],
+        by_row(prices),
         {k: jnp.moveaxis(held[k], own[0], 0) for k, own in enumerate(axes) if own},
         margin,
     )
-    given, rows = rows, dataclasses.replace(rows, y=y)
+    rows = dataclasses.replace(rows, y=y)
     shared = {k: held[k] for k, own in enumerate(axes) if not own}
     with_params = functools.partial(RowLoss, _OwnLoss(outline))
     bend = jnp.zeros(margin.shape[1:], margin.dtype)
