@@ -1,3 +1,6 @@
+import gc
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +10,8 @@ import jaxobj
 
 # The tests compile hundreds of small programs, which LLVM's optimiser would double the time of.
 jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that they start
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "quick",

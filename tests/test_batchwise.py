@@ -199,6 +199,7 @@ def test_a_host_does_not_diverge_on_a_stiff_penalty():
     assert objective.loss(margin, y) < 0.95 * objective.loss(0 * margin, y)
 
 
+@pytest.mark.slow
 def test_grad_reaches_a_penalty():
     y = dict(label=(Y[:200] > 0) * 1.0, group=X[:200, 3] > 0)
 

@@ -30,6 +30,7 @@ def test_four_devices():
     assert "passed" in reference.run_script(code, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_a_survivor_gets_an_error():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

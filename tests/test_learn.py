@@ -93,6 +93,7 @@ def test_a_warm_start_keeps_what_was_learnt(rng):
     assert np.all(np.diff(later.history.train) < 0)
 
 
+@pytest.mark.slow
 def test_grad_goes_through_what_is_learnt(rng):
     z, noise = rng.normal(size=(300, 2)), rng.normal(size=300)
 

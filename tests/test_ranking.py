@@ -259,6 +259,7 @@ def test_a_loss_without_curvature_trains_under_jit_and_vmap(search):
     assert forwards > 0.85 > 0.3 > backwards
 
 
+@pytest.mark.slow
 def test_a_fit_differentiates(search):
     X, y, _, _ = search
     binned = jaxobj.bin_features(X[:, :1] > 0)  # so that no small change moves a split

@@ -138,6 +138,7 @@ def test_an_expected_cost_over_actions_starts_where_each_has_a_slope(rng):
         assert held_out(fit(objective, y), y) < 0.75 * y[NEW].mean(0).min()
 
 
+@pytest.mark.slow
 def test_a_scale_that_lies_along_two_outputs(rng):
     @jaxobj.objective(outputs=2)
     def beta(margin, y):

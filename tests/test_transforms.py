@@ -133,6 +133,7 @@ def test_grad_of_a_validation_loss_matches_finite_differences(rng, loss, options
                 )
 
 
+@pytest.mark.slow
 def test_grad_through_a_kinked_loss_follows_the_labels():
     def mean_prediction(shift, tau):
         objective = losses.quantile.with_params(tau=tau)

@@ -18,11 +18,12 @@ from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import raise_if_known
 from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
+from jaxobj.boosting.beginning import Earlier, begin
 from jaxobj.boosting.learning import name_any_runaway, read_learnt
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
-from jaxobj.boosting.rounds import Earlier, Problem, begin
+from jaxobj.boosting.rounds import Problem
 from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
 from jaxobj.boosting.validation import HeldOut, Metrics, read_validation
@@ -222,7 +223,7 @@ def _start(request: _Request) -> Run:
         )
         assert request.values is not None
         start = Earlier(init.intercept, trees, rounds, request.values, init.status)
-    settled, progress = begin(shared(problem).for_any_depth(), jax.tree.map(on_device, start))
+    settled, progress = begin(shared(problem), jax.tree.map(on_device, start))
     name_any_runaway(progress.status, problem.learnt)
     raise_if_known(progress.status)
     problem, first = problem.settled(settled), init.rounds if init else 0

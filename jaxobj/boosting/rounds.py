@@ -1,4 +1,4 @@
-"""Boosting as pure functions: where it starts, and one round."""
+"""One round of boosting, as a pure function."""
 
 import dataclasses
 import functools
@@ -10,25 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.control import only_if
-from jaxobj._core.programs import program
 from jaxobj._core.pytree import pytree, static
-from jaxobj._core.status import Fault, Status, fine, first_fault, flag
-from jaxobj._core.types import PyTree
+from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.validation import Validation
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
-from jaxobj.kernels.sharding import with_rows_on
-from jaxobj.objectives.checked import derivative_status
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.newton import Regularizers
-from jaxobj.steps.learning import Learnt, first_learnt, improved
+from jaxobj.steps.learning import Learnt, improved
 from jaxobj.steps.leaves import Position
 from jaxobj.steps.overlap import Overlap
-from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
-from jaxobj.steps.survey import Survey
 from jaxobj.steps.together import Together, batch_step
 from jaxobj.trees.grow import grow_on
 from jaxobj.trees.limits import Limits, first_share
@@ -68,11 +62,6 @@ class Problem:
             objective=self.objective.identified(self.rows, self.shape),
             validation=self.validation and self.validation.identified(self.shape),
         )
-
-    def for_any_depth(self) -> "Problem":
-        """A tree's size plays no part in `begin`, which need not be compiled again for another."""
-        unknown: PyTree = dict(sizes=None, depth=None)
-        return dataclasses.replace(self, limits=dataclasses.replace(self.limits, **unknown))
 
     def settled(self, found: "Settled") -> "Problem":
         rows, plan, ranked, held_out = found
@@ -123,67 +112,6 @@ class Progress:
         )
 
 
-class Earlier(NamedTuple):
-    """The model that a warm start continues."""
-
-    intercept: Array
-    trees: Tree
-    rounds: Array  # any trees after these are padding
-    values: Array  # what the trees see of the training rows
-    status: Status
-
-
-def _earlier_trees(
-    init: Earlier | None, intercept: Array, rows: Rows, values: Array | None = None,
-    ranked: Ranked | None = None,
-) -> Array:  # fmt: skip
-    if init is None:
-        return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
-    trees, values = init.trees, init.values if values is None else values
-    if ranked is not None:
-        trees, values = ranked.as_in_training(trees, values)
-    return walk(values, len(rows), rows.shards, trees, init.rounds, is_sound=False)
-
-
-def _scale_status(rows: Rows) -> Status:
-    """Gains are squares, which float32 holds only for labels of a moderate size."""
-    if getattr(rows.y, "dtype", None) != jnp.float32:
-        return fine()
-    counts = jnp.isfinite(rows.y) & (rows.weighted(jnp.ones_like(rows.y)) > 0)
-    size = jnp.max(jnp.where(counts, abs(rows.y), 0))
-    return flag(Fault.LABEL_SIZE, (size > 1e16) | ((size > 0) & (size < 1e-16)))
-
-
-def _survey(objective: RowLoss, margin: Array, rows: Rows) -> Survey:
-    return Survey.at(objective, margin, rows, rows.sample_index())
-
-
-def _start_status(is_auto: bool, survey: Survey) -> Status:
-    results = (survey.raw[0], survey.g, survey.h) if is_auto else survey.raw
-    return first_fault(derivative_status(*results), flag(Fault.NO_GRADIENT, survey.has_no_slope()))
-
-
-def _screened(problem: Problem, given: Rows) -> tuple[Rows, Status]:
-    rows, status = problem.objective.screen(given, problem.shape)
-    return rows, first_fault(status, _scale_status(rows))
-
-
-def _plan(problem: Problem, at_intercept: Survey) -> Plan | None:
-    if not problem.is_auto:
-        return None
-    return Plan.of(at_intercept, problem.data.codes, problem.plan, bool(problem.learnt))
-
-
-def _ranked(problem: Problem, at_intercept: Survey, plan: Plan | None) -> Ranked | None:
-    if not problem.to_rank or plan is None:
-        return None
-    rows, g = at_intercept.rows, at_intercept.g
-    if plan.is_held is not None:  # those rows must judge trees that have not seen them
-        is_used = (~plan.is_held).astype(g.dtype)
-        rows, g = rows.only(is_used), g * is_used[:, None]
-    return with_ranks(problem.data, problem.to_rank, rows, g)
-
-
 class Settled(NamedTuple):
     """The fields of a `Problem` that change once its values are seen."""
 
@@ -191,87 +119,6 @@ class Settled(NamedTuple):
     plan: Plan | None
     ranked: Ranked | None
     validation_rows: list[Rows] | None = None
-
-
-def _first_values(
-    problem: Problem, rows: Rows, init: Earlier | None
-) -> tuple[Array, dict[str, Array], Status]:
-    """The intercept, and the parameters that are learnt."""
-    objective = problem.objective
-    intercept = objective.find_intercept(rows, problem.shape) if init is None else init.intercept
-    if not problem.learnt:
-        return intercept, {}, fine()
-    margin = rows.margin(intercept, _earlier_trees(init, intercept, rows))
-    (level, learnt), status = first_learnt(objective, problem.learnt, margin, rows)
-    return intercept + (init is None) * level.sum(), learnt, status
-
-
-@program
-def begin(problem: Problem, init: Earlier | None) -> tuple[Settled, Progress]:
-    rows, row_status = _screened(problem, problem.rows)
-    intercept, learnt, learnt_status = _first_values(problem, rows, init)
-    problem = problem.with_learnt(learnt)
-    objective, validation = problem.objective, problem.validation
-    at_intercept = _survey(objective, rows.at_constant(intercept), rows)
-    plan = _plan(problem, at_intercept)
-    ranked = _ranked(problem, at_intercept, plan)
-    earlier = functools.partial(_earlier_trees, init, intercept, rows)
-    position = Position.at(objective, rows, intercept, earlier(ranked=ranked))
-    here = at_intercept if init is None else _survey(objective, position.margin(rows), rows)
-    statuses = [problem.option_status(), row_status, learnt_status]
-    statuses.append(_start_status(problem.is_auto, here))
-    screened = None
-    held_out, best_score = None, jnp.asarray(jnp.inf, position.trees.dtype)
-    if validation is not None:
-        screened, status = validation.screened(problem.shape)
-        validation = validation.with_rows(screened)
-        held_out = _earlier_trees(init, intercept, validation.rows, validation.values)
-        statuses.append(status)
-        if init is not None:
-            best_score = validation.score(validation.rows.margin(intercept, held_out))
-    done = jnp.int32(0 if init is None else init.rounds)
-    status = first_fault(*statuses, *([] if init is None else [init.status]))
-    predicted = None if ranked is None else earlier()
-    together = Together.of(objective, rows.at_constant(intercept), rows)
-    overlap = Overlap.of(objective, learnt, position.margin(rows), rows)
-    progress = Progress(
-        position,
-        predicted,
-        held_out,
-        done,
-        done,
-        best_score,
-        ~status.ok,
-        status,
-        together,
-        learnt,
-        learnt,
-        overlap,
-    )
-    return Settled(rows, plan, ranked, screened), progress
-
-
-@program(static_argnames="is_reweighted")
-def revise(
-    problem: Problem, progress: Progress, given: Rows, is_reweighted: bool
-) -> tuple[Settled, Progress]:
-    """Like `begin`, for a new objective, or for new weights or offsets in the `given` rows."""
-    problem = problem.with_learnt(progress.learnt)
-    (rows, status), (intercept, trees, _) = _screened(problem, given), progress.position
-    status = first_fault(progress.status, status)
-    at_intercept = _survey(problem.objective, rows.at_constant(intercept), rows)
-    plan = _plan(problem, at_intercept)
-    ranked = _ranked(problem, at_intercept, plan) if is_reweighted else problem.ranked
-    together = Together.of(problem.objective, rows.at_constant(intercept), rows)
-    if jax.tree.map(jnp.shape, together) == jax.tree.map(jnp.shape, progress.together):
-        together = progress.together  # its prices still hold, or soon will
-    return Settled(rows, plan, ranked), dataclasses.replace(
-        progress,
-        together=together,
-        position=Position.at(problem.objective, rows, intercept, trees),
-        is_stopped=progress.is_stopped | ~status.ok,
-        status=status,
-    )
 
 
 def _draw(problem: Problem, index: Array) -> tuple[Array | None, Limits]:

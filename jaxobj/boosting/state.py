@@ -14,10 +14,11 @@ from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag, raise_if_known
 from jaxobj._core.types import Numbers, Parameter
 from jaxobj.boosting.assembly import Run, finish
+from jaxobj.boosting.beginning import revise
 from jaxobj.boosting.loop import Records, advance, no_records
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
-from jaxobj.boosting.rounds import Problem, Progress, revise
+from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.losses import LossLike, as_loss

@@ -86,7 +86,7 @@ def _minimised(
     if overlap is not None:
         tilt = jnp.append(like.level, overlap.credit(objective.slopes(margin, rows), rows))
         is_rescaling = is_rescaling.at[2:].set(overlap.is_rescaling)
-    shapes = jnp.stack([jnp.ones_like(trees), trees], axis=1)
+    shapes = jnp.stack([jnp.ones_like(trees), trees - rows.mean(trees)[None]], axis=1)
     given = [_Parameters(objective, rows, like, tilt, shapes, is_real)] * 2
     if is_rowwise:
         given[1] = dataclasses.replace(

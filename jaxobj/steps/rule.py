@@ -17,7 +17,6 @@ from jaxobj.steps.held_back import confirmed, held_back
 from jaxobj.steps.leaves import Leaves, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
-from jaxobj.steps.survey import Survey
 from jaxobj.trees.monotone import constrain
 from jaxobj.trees.tree import Tree
 
@@ -33,11 +32,11 @@ class Plan(NamedTuple):
     holds_back: Array | None = None
 
     @classmethod
-    def of(cls, survey: Survey, codes: Array, earlier: "Plan | None", learns: bool) -> "Plan":
+    def holding_back(
+        cls, look: Look, index: Array, rows: Rows, codes: Array, earlier: "Plan | None",
+        learns: bool,
+    ) -> "Plan":  # fmt: skip
         """Rows that an `earlier` plan held back stay so, since no tree has seen them."""
-        look, rows, index = survey.look(), survey.rows, survey.places
-        if survey.g[0].size == 1 and not learns:
-            return cls(look, index, None)
         is_held, holds_back = jnp.zeros(len(rows), bool), look.has_scale | learns
         if earlier is not None and earlier.is_held is not None:
             is_held = earlier.is_held & holds_back

@@ -26,6 +26,7 @@ MOST_STEPS = 50
 _NEWTON_RUN = 8  # far out on an exponential, Newton's steps all succeed, and all are short
 _LABELS_TRIED = 128
 _FADED = 1e-6  # of the slope at the start: how near a minimum at infinity counts as reached
+_SPREADS = 1, 0.4, 2  # typical distances that twins are parted by; the best valley is kept
 _ALIKE = 1e-3  # the relative difference within which two outputs are twins
 
 
@@ -169,19 +170,27 @@ def _off_the_saddle(whole: Constants, sample: Constants, guess: Array) -> Array:
     if len(guess) == 1:
         return minimise(whole, sample, guess)
     g, order = sample.slopes(guess), jnp.arange(len(guess))
-    twins = _twins(g, guess) & (abs(g).mean(0) > 8 * np.finfo(g.dtype).eps)[None]
+    pull, least = abs(g).mean(0), 8 * np.finfo(g.dtype).eps
+    twins = _twins(g, guess) & (pull > least)[None]
+    twins &= twins.sum(1, keepdims=True) > 1
+    twins |= jnp.diag(pull > least * jnp.maximum(1, abs(sample.losses(guess)).mean()))
     as_one = twins / jnp.maximum(twins.sum(1, keepdims=True), 1).astype(g.dtype)
     ranks = (as_one * jnp.sign(order[:, None] - order[None])).sum(1)
-    has_twins = ranks.any()
+    has_twins, spreads = ranks.any(), jnp.asarray(_SPREADS, g.dtype)
 
-    def attempt(count: Array, value: Array) -> Array:
+    def attempt(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         def project(step: Array) -> Array:
             return jnp.where(has_twins & (count == 0), (as_one * step[None]).sum(1), step)
 
-        value = only_if(count > 0, lambda: value + ranks * sample.reach(value), value)
-        return minimise(whole, sample, value, project)
+        saddle, best = state
+        parted = only_if(
+            count > 0, lambda: spreads[count - 1] * ranks * sample.reach(saddle), 0 * saddle
+        )
+        found = minimise(whole, sample, saddle + parted, project)
+        is_better = (count < 2) | jnp.less(*whole.rise(whole.losses(best), found))
+        return jnp.where(count == 0, found, saddle), jnp.where(is_better, found, best)
 
-    return lax.fori_loop(0, 1 + has_twins, attempt, guess)
+    return lax.fori_loop(0, 1 + has_twins * len(spreads), attempt, (guess, guess))[1]
 
 
 def runs_away(whole: Constants, start: Array, value: Array) -> Array:

@@ -88,6 +88,7 @@ def test_a_larger_batch_fills_4_gib_and_no_more(name, batch, options, least):
     assert least * GIB <= temporary(program) <= 4 * GIB
 
 
+@pytest.mark.slow
 def test_grad_of_a_batch_of_fits():
     def loss(reg_lambda, X, y):
         return jaxobj.fit("squared_error", X, y, max_depth=1, reg_lambda=reg_lambda).history.train[

@@ -70,6 +70,7 @@ def test_small_gradients_survive_beside_huge_ones_in_any_order_of_rows(rng):
     jax.tree.map(assert_array_equal, *splits)
 
 
+@pytest.mark.slow
 def test_a_fit_with_weights_and_narrow_and_wide_categories(rng):
     X, y = reference.table(200, 3)
     X[:, 1], X[:, 2] = rng.integers(0, 5, 200), 50 * rng.integers(0, 8, 200)
