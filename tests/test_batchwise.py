@@ -163,6 +163,7 @@ def test_soft_f1_beats_the_logistic_loss():
     assert f1(model) >= f1(fit("logistic", BINNED, Y > 2))
 
 
+@pytest.mark.slow
 def test_a_penalty_traces_a_smooth_trade_off_in_one_vmap():
     y = dict(label=(Y > 0) * 1.0, group=X[:, 3] + X[:, 4] > 0)
     strengths = jnp.array([0, 1, 3, 10, 100, 1000.0])

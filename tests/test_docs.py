@@ -51,6 +51,7 @@ def test_the_api_page_lists_every_public_name():
     assert [name for name in jaxobj.__all__ if f"`{name}" not in text] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs_and_shows_its_plot(path, monkeypatch):
     def has_plot(notebook):

@@ -93,7 +93,7 @@ def with_scale(margin, y, *, power=1.0):
         (smooth, {}, "newton", 1e-4),
         (smooth, dict(monotone={2: 1}), "newton", 1e-4),
         (heavy_tailed, {}, "search", 0.02),
-        (with_scale, {}, "search", 0.02),
+        pytest.param(with_scale, {}, "search", 0.02, marks=pytest.mark.slow),
     ],
 )
 def test_grad_of_a_validation_loss_matches_finite_differences(rng, loss, options, step, tolerance):

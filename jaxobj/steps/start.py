@@ -98,7 +98,8 @@ def _best_guess(sample: Constants, start: Array) -> Array:
     labels = [(x - zero)[:: -(-len(x) // tried)] for x in label_margins(sample.rows.y, zero)]
     guesses = jnp.concatenate([start[None], *(x.reshape(len(x), -1) for x in labels)])
     losses = jax.vmap(lambda guess: sample.losses(guess).sum())(guesses)
-    return guesses[jnp.argmin(jnp.where(jnp.isfinite(losses), losses, jnp.inf))]
+    are_finite = jnp.isfinite(losses) & jnp.isfinite(guesses).all(1)  # log(0) can have a loss
+    return guesses[jnp.argmin(jnp.where(are_finite, losses, jnp.inf))]
 
 
 def _direction(

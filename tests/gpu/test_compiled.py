@@ -44,6 +44,7 @@ def test_split_gains():
     assert temporary(program) <= 64 * MIB
 
 
+@pytest.mark.slow
 def test_a_newton_round_at_depth_8_never_waits_for_the_host():
     def fit(X, y):
         return jaxobj.fit("logistic", X, y, max_depth=8, step="newton")

@@ -42,6 +42,7 @@ def test_gains_by_node_in_two_groups_of_features(rng):
         assert_allclose(gains.gain[index], expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_node_is_the_greedy_choice_with_all_256_bins(rng):
     X = rng.integers(0, 200, (400, 3)).astype(np.float32)
     g, h = np.sin(X[:, 0] / 30) + rng.normal(size=400), rng.random(400)
