@@ -135,7 +135,10 @@ def gains(
 def tree(tree: Tree, *, max_depth: int = 3, ax: "Axes | None" = None) -> "Axes":
     """The top `max_depth` levels of splits. Of a model, pass one tree: `model.trees[0]`."""
     if not isinstance(tree, Tree) or tree.left.ndim != 1:
-        raise TypeError("`tree` must be one tree. For a model's first, pass `model.trees[0]`.")
+        raise TypeError(
+            "`tree` must be one tree. For a model's first, pass `model.trees[0]`, or "
+            "`model.trees[0][k]` if each output has its own."
+        )
     tree, max_depth = jax.device_get(tree), whole_number(max_depth, "max_depth", 1, 6)
     places = _places(tree, max_depth)
     width, levels = np.max(list(places.values()), axis=0) + 1

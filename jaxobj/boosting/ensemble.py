@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Self
@@ -57,7 +58,7 @@ class Ensemble:
 
     @property
     def rounds(self) -> int:
-        return self.trees.left.shape[-2]
+        return self.trees.stack_shape[-1]
 
     @property
     def step(self) -> str:
@@ -94,9 +95,14 @@ class Ensemble:
         return self._predict(_prediction if self.has_link else _margin, X, offset, rounds)
 
     def leaves(self, X: Numbers | BinnedData) -> Array:
-        """`[rows, trees]`: the leaf that each row reaches, as an index into each tree's nodes."""
+        """`[rows, trees]`: the leaf that each row reaches, as an index into each tree's nodes.
+
+        With a tree for each output, a round's trees are side by side.
+        """
         self.require_single("leaves")
-        return self.trees.leaves(X).T
+        found = self.trees.leaves(X)
+        stacked = self.trees.left.shape[:-1]
+        return found.reshape(math.prod(stacked), *found.shape[len(stacked) :]).T
 
     def importances(self) -> Array:
         """Each feature's share of the gain of all splits."""
@@ -116,8 +122,9 @@ class Ensemble:
 
     @allows_nan
     def __repr__(self) -> str:
+        each = f" × {self.trees.left.shape[-2]}" if self.trees.by_output else ""
         parts = [
-            f"{self.rounds} trees of depth ≤ {self.trees.depth}",
+            f"{self.rounds}{each} trees of depth ≤ {self.trees.depth}",
             f"{len(self.trees.schema)} features",
         ]
         if np.ndim(self.best_round):
@@ -141,10 +148,11 @@ class Ensemble:
                 f"This is a batch of models, and `{action}` takes one. Index it, or use `vmap`."
             )
         self.trees.check()
-        if self.trees.left.ndim != 2 or self.trees.value.shape[2:] != np.shape(self.intercept):
+        if len(self.trees.stack_shape) != 1 or self.trees.margin_shape != np.shape(self.intercept):
             raise ValueError(
                 "A model's `trees.value` must be [trees, nodes] followed by the shape of its "
-                f"`intercept`, {np.shape(self.intercept)}, and not {self.trees.value.shape}."
+                f"`intercept`, {np.shape(self.intercept)}, or [rounds, outputs, nodes] if "
+                f"`trees.by_output`; and not {self.trees.value.shape}."
             )
 
     @any_mesh

@@ -19,6 +19,7 @@ from jaxobj._core.status import raise_if_known
 from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
 from jaxobj.boosting.beginning import Earlier, begin
+from jaxobj.boosting.defaults import Options, with_defaults
 from jaxobj.boosting.learning import name_any_runaway, read_learnt
 from jaxobj.boosting.loop import run_rounds, scan_rounds
 from jaxobj.boosting.model import Model
@@ -67,16 +68,17 @@ def _read(
     learning_rate: LearningRate = 0.1,
     max_depth: int | None = None,
     max_leaves: int | None = None,
+    shared_trees: bool | None = None,
     max_bins: int | None = None,
     sample_weight: Numbers | None = None,
     offset: Numbers | None = None,
     step: str = "auto",
-    reg_lambda: ArrayLike = 1.0,
+    reg_lambda: ArrayLike | None = None,
     gamma: ArrayLike = 0.0,
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
-    min_child_weight: ArrayLike = 1.0,
-    min_child_rows: ArrayLike = 1,
+    min_child_weight: ArrayLike | None = None,
+    min_child_rows: ArrayLike | None = None,
     subsample: ArrayLike = 1.0,
     colsample: ArrayLike = 1.0,
     colsample_node: ArrayLike = 1.0,
@@ -107,20 +109,27 @@ def _read(
         require_spread(y, rows.weight)
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
     require_rows(data.codes, "X", len(rows), "y")
+    given = Options(
+        shared_trees, max_depth, max_leaves, reg_lambda, min_child_weight, min_child_rows
+    )
+    chosen = with_defaults(given, loss, rows, shape, step == "auto", init)
     channels = Channels(int(np.prod(shape)), loss.hessian == "full" and shape != ())
     held_out = None
     if validation is not None:
         held_out = read_validation(validation, metric, loss, data, shape, rows)
     by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
     limits = read_limits(
-        data, channels, max_depth, max_leaves, min_child_rows, monotone, interactions,
-        colsample_node, draws_for_trees=by_column is not None,
+        data, channels if chosen.shared_trees else Channels(1, False), chosen.max_depth,
+        chosen.max_leaves, chosen.min_child_rows, monotone, interactions, colsample_node,
+        draws_for_trees=by_column is not None,
     )  # fmt: skip
     problem = Problem(
         objective=loss,
         data=data.anonymous(),
         rows=with_rows_on(data.shards, dataclasses.replace(rows, shards=data.shards)),
-        rules=Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight),
+        rules=Regularizers.of(
+            chosen.reg_lambda, gamma, reg_alpha, max_delta_step, chosen.min_child_weight
+        ),
         rates=read_rates(learning_rate, init.rounds if init else 0, rounds, shape),
         limits=limits,
         subsample=by_row,
@@ -131,6 +140,7 @@ def _read(
         shape=shape,
         is_auto=step == "auto",
         learnt=learnt,
+        by_output=not chosen.shared_trees,
         to_rank=columns_to_rank(data, rows) if step == "auto" else (),
     )
     _require_room(problem, channels, rounds)
@@ -165,6 +175,10 @@ def fit(request: _Request) -> Model:
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
     - `learning_rate`: a number, one for each output, or a schedule such as Optax's.
     - `max_depth`: 6 if None. With `max_leaves`, trees grow best first, and None sets no limit.
+    - `shared_trees`: whether one tree serves all the outputs. If None, classes and columns of
+      labels get a tree each, unless the Hessian is full.
+    - `reg_lambda`, `min_child_weight`, `min_child_rows`: 1 if None. Trees for classes choose these,
+      and their size, by the number of rows.
     - `step`: `"auto"` trains any loss; `"newton"` is the textbook step and nothing else.
     - `subsample`, `colsample`: the share of rows and of features drawn for each tree, from `key`.
       `colsample_node` is the share of those features drawn for each node.
@@ -277,9 +291,8 @@ def _read_patience(patience: ArrayLike) -> Array:
 
 def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
     data, devices = problem.data, problem.data.shards.mesh.size if problem.data.shards else 1
-    node_bytes = (
-        22 + 4 * channels.outputs + sum(b.width // 8 for b in data.blocks if b.is_categorical)
-    )
+    set_bytes = sum(block.width // 8 for block in data.blocks if block.is_categorical)
+    node_bytes = (22 + set_bytes) * problem.trees_in_a_round + 4 * channels.outputs
     sizes = problem.limits.sizes
     require_memory(
         2 * rounds * sizes.nodes * node_bytes,

@@ -37,7 +37,7 @@ def no_records(problem: Problem, progress: Progress, *lead: int) -> Records:
     tree, history = jax.tree.map(lambda x: jnp.zeros((*lead, *x.shape), x.dtype), shapes)
     tree = dataclasses.replace(
         tree,
-        left=lax.broadcasted_iota(jnp.int32, tree.left.shape, len(lead)),
+        left=lax.broadcasted_iota(jnp.int32, tree.left.shape, tree.left.ndim - 1),
         threshold=tree.threshold + jnp.nan,
         missing_left=~tree.missing_left,
     )
@@ -65,7 +65,8 @@ def scan_rounds(problem: Problem, progress: Progress, rounds: int) -> tuple[Prog
 
 
 def _capacity(problem: Problem) -> int:
-    return max(1, min(_STRETCH_ROUNDS, _STRETCH_NODES // (2 * problem.limits.sizes.leaves)))
+    nodes = 2 * problem.limits.sizes.leaves * problem.trees_in_a_round
+    return max(1, min(_STRETCH_ROUNDS, _STRETCH_NODES // nodes))
 
 
 _COMPILER_OPTIONS = {

@@ -44,7 +44,7 @@ class Model(Ensemble):
         `trees` is a list, or a stack from `vmap` or `scan`. `objective` gives `predict` its link.
         """
         stack, status = as_stack(trees)
-        count, shape = len(stack.left), stack.value.shape[2:]
+        count, shape = len(stack.left), stack.margin_shape
         scale, intercept = floats(scale, "scale"), floats(intercept, "intercept")
         if scale.shape not in ((), (count,)) or intercept.shape not in ((), shape):
             raise ValueError(

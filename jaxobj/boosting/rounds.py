@@ -24,7 +24,7 @@ from jaxobj.steps.leaves import Position
 from jaxobj.steps.overlap import Overlap
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
 from jaxobj.steps.together import Together, batch_step
-from jaxobj.trees.grow import grow_on
+from jaxobj.trees.grow import grow_for_each, grow_on
 from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.predict import walk
 from jaxobj.trees.ranked import Ranked
@@ -49,11 +49,16 @@ class Problem:
     shape: tuple[int, ...] = static()  # of one row's margin
     is_auto: bool = static()
     learnt: dict[str, Array]  # where the parameters in `learn` start
+    by_output: bool = static(default=False)  # whether each output has a tree of its own
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_padded: bool = static(default=False)
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
+
+    @property
+    def trees_in_a_round(self) -> int:
+        return self.shape[0] if self.by_output else 1
 
     def identified(self) -> "Problem":
         """For one call of a program."""
@@ -146,6 +151,7 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> tuple[Step,
     def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
         weight = problem.rows.only(drawn).weight
         grow = problem.ranked.grow if problem.ranked else functools.partial(grow_on, problem.data)
+        grow = functools.partial(grow_for_each, grow) if problem.by_output else grow
         return grow(g, h, rules, limits, None if weight is None else weight > 0)
 
     at = Round(
@@ -213,8 +219,8 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     problem, was_stopped = problem.with_learnt(progress.learnt), progress.is_stopped
     rate = jnp.where(was_stopped, 0, problem.rates.at(progress.rounds))
     step, together = _take_step(problem, progress, rate)
-    tree, end, kind, *_ = step
-    tree = dataclasses.replace(tree, value=(rate * tree.value).reshape(-1, *problem.shape))
+    weight, end, kind, leaves, _ = step
+    tree = leaves.tree_with(rate * weight)
     progress, rows = dataclasses.replace(progress, position=end, together=together), problem.rows
     if problem.learnt:
         progress, tree = _learn(problem, progress, tree, step)
@@ -227,7 +233,12 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     loss, rounds = rows.mean_of_weighted(losses), progress.rounds + ~was_stopped
     is_finite = jnp.isfinite(
         jnp.stack(
-            [rows.mean_of_weighted(end.losses), tree.value.sum(), tree.cover[0], tree.gain.max()]
+            [
+                rows.mean_of_weighted(end.losses),
+                tree.value.sum(),
+                tree.cover[..., 0].sum(),
+                tree.gain.max(),
+            ]
         )
     ).all()
     status = first_fault(progress.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))

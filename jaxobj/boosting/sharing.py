@@ -55,5 +55,6 @@ def shared(problem: Problem) -> Problem:
 
 
 def without_spare_nodes(records: Records, sizes: Sizes) -> Records:
-    trees = jax.tree.map(lambda x: x[:, : sizes.nodes], records[0])
+    stacked = [slice(None)] * (records[0].left.ndim - 1)
+    trees = jax.tree.map(lambda x: x[(*stacked, slice(sizes.nodes))], records[0])
     return dataclasses.replace(trees, depth=sizes.depth), records[1]

@@ -140,7 +140,9 @@ def _check_trees(trees: Tree, shape: tuple[int, ...]) -> None:
     """Kernels follow these indices without looking, so nothing may point outside its array."""
     _require(type(trees.depth) is int and 1 <= trees.depth < MAX_LEAVES, "the depth is impossible")
     trees.check()
-    _require(trees.left.ndim == 2 and trees.value.shape[2:] == shape, "the trees have a wrong form")
+    _require(
+        len(trees.stack_shape) == 1 and trees.margin_shape == shape, "the trees have a wrong form"
+    )
     _require(np.isfinite(trees.value), "a leaf is not finite")
 
 
@@ -188,7 +190,8 @@ def _read_model(file: BinaryIO) -> Ensemble:
         and np.isfinite(intercept).all(),
         "the intercept is unusable",
     )
-    trees = Tree(**part("trees."), depth=header["depth"], schema=_read_schema(header["schema"]))
+    schema, by_output = _read_schema(header["schema"]), arrays["trees.left"].ndim == 3
+    trees = Tree(**part("trees."), depth=header["depth"], schema=schema, by_output=by_output)
     _check_trees(trees, intercept.shape)
     history = History(
         arrays["history.train"],

@@ -1,6 +1,7 @@
 """A model as an `xgboost.Booster`."""
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -85,12 +86,18 @@ def _forest(trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray]) ->
     outputs = intercept.size
     if len(trees.left) == 0:  # one bare leaf, to hold the intercept
         arrays = {name: getattr(trees, name) for name in NODE_FIELDS}
-        bare: Any = {k: np.zeros((1, 1, *x.shape[2:]), x.dtype) for k, x in arrays.items()}
+        axis = trees.left.ndim - 1
+        shapes = {k: (1, *x.shape[1:axis], 1, *x.shape[axis + 1 :]) for k, x in arrays.items()}
+        bare: Any = {k: np.zeros(shapes[k], x.dtype) for k, x in arrays.items()}
         trees = dataclasses.replace(trees, **bare)
     # In `base_score`, the link would round the intercept and an offset would replace it.
-    value = np.array(trees.value).reshape(*trees.left.shape, outputs)
-    value[0] += intercept.ravel()
-    nodes = _nodes(dataclasses.replace(trees, value=value))  # type: ignore[arg-type]
+    value = np.array(trees.value).reshape(*trees.left.shape, -1)
+    value[0] += intercept.reshape(-1, 1, 1) if trees.by_output else intercept.ravel()
+    trees = dataclasses.replace(trees, value=value)  # type: ignore[arg-type]
+    stacked = trees.left.ndim - 1
+    nodes = _nodes(
+        jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:stacked]), *x.shape[stacked:]), trees)
+    )
     entries: list[dict[str, object]] = []
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
         own: dict[str, Any] = {name: array[index, :size] for name, array in nodes.items()}

@@ -28,6 +28,7 @@ from jaxobj.data.keys import with_keys
 from jaxobj.data.rows import Rows
 from jaxobj.objectives import parameters
 from jaxobj.objectives.definition import Definition
+from jaxobj.objectives.diagonal import hessian_diagonal
 from jaxobj.objectives.one_row import SCOPE, require_one_row
 from jaxobj.steps.apart import Apart
 from jaxobj.steps.start import best_constant
@@ -135,11 +136,7 @@ class RowLoss(Definition):
         """Each row's loss, gradient and Hessian."""
 
         def diagonal_entries(margin: Array, y: PyTree) -> Array:
-            def entry(output: Array) -> Array:
-                axis = (jnp.arange(len(margin)) == output).astype(margin.dtype)
-                return jax.jvp(lambda m: jax.grad(self)(m, y), (margin,), (axis,))[1][output]
-
-            return jax.lax.map(entry, jnp.arange(len(margin)), batch_size=together)
+            return hessian_diagonal(lambda own: self(own, y), margin, together)
 
         together = max(1, _HESSIAN_CELLS // margin.size)
         is_whole = margin.ndim == 1 or self.hessian == "full"

@@ -91,7 +91,7 @@ def confirmed(
     g, h = (leaves.rows.total(held.weighted(x)).ravel() for x in (shape.g, diagonal(shape.h)))
     level = jnp.broadcast_to(leaf_weight(Sums(g, h), rules), weight.shape)
     mass = leaves.sums(leaves.rows.only(leaves.drawn).weighted(jnp.ones_like(leaves.start.losses)))
-    departure = weight - ((mass * weight).sum(0) / jnp.where(mass.any(), mass.sum(), 1))[None]
+    departure = weight - ((mass * weight).sum(0) / jnp.where(mass.any(0), mass.sum(0), 1))[None]
     moves, outputs = jnp.stack([level, departure]), weight.shape[1]
     frozen, held, fixed = lax.stop_gradient((leaves, held, moves))
 

@@ -1,12 +1,14 @@
 """Setting a tree's leaves from the true loss."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj._core.control import with_tangent_of
+from jaxobj._core.control import only_if, with_tangent_of
 from jaxobj._core.pytree import pytree
 from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
@@ -15,6 +17,7 @@ from jaxobj.steps.homes import homes
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.search import backtrack, line_search, root_shift
+from jaxobj.trees.monotone import constrain
 from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
 
@@ -51,6 +54,21 @@ class Leaves:
     rules: Regularizers
     learning_rate: Array
 
+    @property
+    def weight(self) -> Array:
+        """Newton's."""
+        return self.tree.value
+
+    @property
+    def is_leaf(self) -> Array:
+        return self.tree.is_leaf[:, None]
+
+    def tree_with(self, weight: Array) -> Tree:
+        return dataclasses.replace(self.tree, value=weight.reshape(-1, *self.start.intercept.shape))
+
+    def within_monotone(self, weight: Array, signs: Array | None) -> Array:
+        return weight if signs is None else _within_monotone(self.tree, weight, signs)
+
     def sums(self, values: Array) -> Array:
         return leaf_sums(values, self.leaf, len(self.tree.left), self.rows.shards)
 
@@ -70,22 +88,68 @@ class Leaves:
         trees = self._trees(self.learning_rate * weight)
         return Position.at(self.objective, self.rows, self.start.intercept, trees)
 
-    def is_uphill(self, end: Position, g: Array | None = None) -> Array:
-        """Which leaves would raise the loss, beyond its rounding and, given `g`, the margin's."""
+    def _rises(self, end: Position, g: Array | None) -> Array:
+        """Of each row's loss, beyond its rounding and, given `g`, the margin's."""
         before = self.start.losses
         size = 64 * abs(before)
         if g is not None:
             size += abs(g * self.start.margin(self.rows)).reshape(len(g), -1).sum(1)
         rise = end.losses - before - np.finfo(before.dtype).eps * size
-        rise = self.sums(Rows(None, self.drawn).weighted(rise))
-        return ~(self.objective.leaf_losses(rise)[:, 0] <= 0)
+        return Rows(None, self.drawn).weighted(rise)
+
+    def is_uphill(self, end: Position, g: Array | None = None) -> Array:
+        """Which leaves would raise the loss."""
+        return ~(self.objective.leaf_losses(self.sums(self._rises(end, g)))[:, 0] <= 0)
+
+
+@pytree
+class LeavesByOutput(Leaves):
+    """A new tree for each output. A column of the weights belongs to that output's tree."""
+
+    @property
+    def weight(self) -> Array:
+        return self.tree.value.T
+
+    @property
+    def is_leaf(self) -> Array:
+        return self.tree.is_leaf.T
+
+    def tree_with(self, weight: Array) -> Tree:
+        return dataclasses.replace(self.tree, value=weight.T)
+
+    def within_monotone(self, weight: Array, signs: Array | None) -> Array:
+        if signs is None:
+            return weight
+        return self.tree_with(weight).each_output(
+            lambda tree: _within_monotone(tree, tree.value[:, None], signs)[:, 0], 1
+        )
+
+    def sums(self, values: Array) -> Array:
+        def own(values: Array, leaf: Array) -> Array:
+            return leaf_sums(values, leaf, len(self.weight), self.rows.shards)[:, 0]
+
+        return jax.vmap(own, (0 if values.ndim == 2 else None, 0), 1)(values.T, self.leaf)
+
+    def by_row(self, step: Array) -> Array:
+        return jnp.take_along_axis(step.T, self.leaf, 1, mode="promise_in_bounds").T
+
+    def is_uphill(self, end: Position, g: Array | None = None) -> Array:
+        """A row's loss answers to a leaf of every tree, so the round is judged whole."""
+        return jnp.broadcast_to(~(self.rows.total(self._rises(end, g)) <= 0), len(self.weight))
+
+
+def _within_monotone(tree: Tree, weight: Array, signs: Array) -> Array:
+    cover = jnp.where(tree.cover > 0, lax.stop_gradient(tree.cover), 1)[:, None]
+    means = tree.subtree_sums(weight * cover) / cover  # an inner node stands for its leaves' mean
+    return constrain(tree, means, signs)
 
 
 @pytree
 class _Line:
     """The penalised loss at multiples of the tree's own weights.
 
-    Each leaf and output has its own multiple, but those that affect one another share theirs.
+    Each leaf and output has its own multiple, but those that affect one another share theirs
+    or, in trees of their own, are each moved alone.
     """
 
     leaves: Leaves
@@ -95,20 +159,30 @@ class _Line:
 
     @property
     def direction(self) -> Array:
-        return self.leaves.tree.value * self.leaves.tree.is_leaf[:, None]
+        return self.leaves.weight * self.leaves.is_leaf
 
     def _with_penalty(self, pull: Array, multiple: Array) -> Array:
         direction, rules = self.direction, self.leaves.rules
         slope = (
             pull + rules.ridge[None] * multiple * direction**2 + rules.reg_alpha * abs(direction)
         )
-        slope = jnp.where(self.are_tied, slope.sum(1, keepdims=True), slope)
+        if not self.leaves.tree.by_output:
+            slope = jnp.where(self.are_tied, slope.sum(1, keepdims=True), slope)
         return self.leaves.objective.by_leaf(slope)
 
     def slope(self, multiple: Array) -> Array:
-        leaves = self.leaves
-        margin, rows = leaves.moved(multiple * self.direction), leaves.rows.only(leaves.drawn)
-        g = leaves.objective.slopes(margin, rows, self.home)
+        leaves, step = self.leaves, multiple * self.direction
+        rows, outputs = leaves.rows.only(leaves.drawn), jnp.arange(step.shape[1])
+
+        def slopes(step: Array) -> Array:
+            return leaves.objective.slopes(leaves.moved(step), rows, self.home)
+
+        def alone(output: Array) -> Array:
+            return slopes(step * (outputs == output)[None])[:, output]
+
+        g = slopes(step)
+        if leaves.tree.by_output:
+            g = only_if(self.are_tied, lambda: lax.map(alone, outputs).T, g)
         return self._with_penalty(self.direction * leaves.sums(g), multiple)
 
     def averaged_slope(self, multiple: Array) -> Array:
@@ -120,10 +194,12 @@ class _Line:
         window = lax.stop_gradient(window)
 
         def difference(output: Array) -> Array:
-            shift = jnp.where(jnp.arange(direction.shape[1])[None] == output, window, 0)
-            ends = [leaves.moved((multiple + side * shift) * direction) for side in (1, -1)]
+            is_own = jnp.arange(direction.shape[1])[None] == output
+            middle = multiple * is_own if leaves.tree.by_output else multiple
+            shift = jnp.where(is_own, window, 0)
+            ends = [leaves.moved((middle + side * shift) * direction) for side in (1, -1)]
             ahead, behind = (leaves.objective.row_losses(end, rows) for end in ends)
-            return leaves.sums(ahead - behind)[:, 0]
+            return leaves.sums(ahead - behind)[:, output if leaves.tree.by_output else 0]
 
         rises = lax.map(difference, jnp.arange(direction.shape[1])).T
         return self._with_penalty(rises / (2 * window), multiple)

@@ -14,10 +14,9 @@ from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
 from jaxobj.steps.curvature import Shape, shape_at, true_shape
 from jaxobj.steps.held_back import confirmed, held_back
-from jaxobj.steps.leaves import Leaves, Position, searched_weights
+from jaxobj.steps.leaves import Leaves, LeavesByOutput, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
-from jaxobj.trees.monotone import constrain
 from jaxobj.trees.tree import Tree
 
 STEPS = ("newton", "guarded", "search")  # what `History.step` counts through
@@ -62,13 +61,13 @@ class Round(NamedTuple):
 
     def leaves(self, g: Array, h: Array, rules: Regularizers) -> Leaves:
         tree, leaf = self.grow(g, h, rules)
-        return Leaves(
+        return (LeavesByOutput if tree.by_output else Leaves)(
             self.objective, self.rows, self.drawn, self.start, tree, leaf, rules, self.learning_rate
         )
 
 
 class Step(NamedTuple):
-    tree: Tree  # before the learning rate
+    weight: Array  # of the `leaves`, before the learning rate
     end: Position
     kind: Array  # an index into `STEPS`
     leaves: Leaves
@@ -78,19 +77,11 @@ class Step(NamedTuple):
 def newton_step(at: Round) -> Step:
     _, g, h = at.objective.evaluate(at.start.margin(at.rows), at.rows.only(at.drawn))
     leaves = at.leaves(g, h, at.rules)
-    return Step(leaves.tree, leaves.after(leaves.tree.value), jnp.int8(0), leaves, h)
+    return Step(leaves.weight, leaves.after(leaves.weight), jnp.int8(0), leaves, h)
 
 
 def _in_units(rules: Regularizers, look: Look, shape: Shape) -> Regularizers:
     return dataclasses.replace(rules, unit=shape.unit.ravel(), influence=look.influence)
-
-
-def within_monotone(tree: Tree, weight: Array, signs: Array | None) -> Array:
-    if signs is None:
-        return weight
-    cover = jnp.where(tree.cover > 0, lax.stop_gradient(tree.cover), 1)[:, None]
-    means = tree.subtree_sums(weight * cover) / cover  # an inner node stands for its leaves' mean
-    return constrain(tree, means, signs)
 
 
 def plain_step(at: Round, plan: Plan) -> Step:
@@ -99,9 +90,9 @@ def plain_step(at: Round, plan: Plan) -> Step:
         at.objective, plan.look, at.start.margin(at.rows), at.rows.only(at.drawn), plan.sample
     )
     leaves = at.leaves(shape.g, shape.h, _in_units(at.rules, plan.look, shape))
-    end = leaves.after(leaves.tree.value)
+    end = leaves.after(leaves.weight)
     is_searched = ~shape.is_true | leaves.is_uphill(end, shape.g).any()
-    return Step(leaves.tree, end, is_searched.astype(jnp.int8), leaves, shape.h)
+    return Step(leaves.weight, end, is_searched.astype(jnp.int8), leaves, shape.h)
 
 
 def auto_step(at: Round, plan: Plan) -> Step:
@@ -115,18 +106,18 @@ def auto_step(at: Round, plan: Plan) -> Step:
     if plan.is_held is not None:
         drawn = jnp.where(plan.is_held, 0, 1.0 if at.drawn is None else at.drawn)
         leaves = dataclasses.replace(leaves, drawn=drawn.astype(margin.dtype))
-    tree, end = leaves.tree, leaves.after(leaves.tree.value)
+    end = leaves.after(leaves.weight)
     is_searched = ~shape.is_true | Leaves.is_uphill(*lax.stop_gradient((leaves, end, shape.g)))
 
     def search() -> tuple[Array, Position]:
         found = searched_weights(leaves, look, shape.reach)
-        weight = jnp.where((is_searched & tree.is_leaf)[:, None], found, tree.value)
-        weight = within_monotone(tree, weight, at.monotone)
+        weight = jnp.where(is_searched[:, None] & leaves.is_leaf, found, leaves.weight)
+        weight = leaves.within_monotone(weight, at.monotone)
         return weight, leaves.after(weight)
 
-    weight, end = only_if(is_searched.any(), search, (tree.value, end))
+    weight, end = only_if(is_searched.any(), search, (leaves.weight, end))
     if plan.is_held is not None and plan.holds_back is not None:
         confirm = functools.partial(confirmed, leaves, weight, shape, plan.is_held)
         weight, end = only_if(plan.holds_back, confirm, (weight, end))
     kind = jnp.where(shape.is_true, is_searched.any(), 2).astype(jnp.int8)
-    return Step(dataclasses.replace(tree, value=weight), end, kind, leaves, h)
+    return Step(weight, end, kind, leaves, h)

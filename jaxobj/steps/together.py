@@ -17,7 +17,7 @@ from jaxobj.steps.bundle import Bundle, proximal, ratio
 from jaxobj.steps.leaves import Leaves, Position
 from jaxobj.steps.look import diagonal
 from jaxobj.steps.loss import Loss
-from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, within_monotone
+from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step
 from jaxobj.steps.search import backtrack
 
 _MEMORY = 8  # rounds of prices, since any one tree says little about them
@@ -61,7 +61,7 @@ def _corrected(
 ) -> tuple[Array, Together]:
     """The weights, minding what holding the shared values still has left out."""
     apart, rate = own.leaves, batch.learning_rate
-    is_leaf, prices = batch.tree.is_leaf[:, None], apart.rows.y.prices
+    is_leaf, prices = batch.is_leaf, apart.rows.y.prices
 
     def left_out(step: Array) -> tuple[Array, Array]:
         margin = place + batch.by_row(step)
@@ -70,7 +70,7 @@ def _corrected(
         slopes = [f.slopes(margin, rows) for f, rows in parts]
         return batch.rows.total(rises[0] - rises[1]), batch.sums(slopes[0] - slopes[1])
 
-    step = is_leaf * rate * own.tree.value
+    step = is_leaf * rate * own.weight
     mobility = is_leaf * ratio(rate, batch.sums(diagonal(own.h)) + batch.rules.ridge[None])
     is_stiff = (left_out(step)[1] * step).sum() > _STIFF * ratio(step**2, mobility).sum()
     is_stiff = lax.stop_gradient((kept.stiff_rounds > 0) | (may & is_stiff))
@@ -82,9 +82,9 @@ def _corrected(
         )
         share = 1 / jnp.minimum(kept.stiff_rounds + 1, _MEMORY).astype(step.dtype)
         mixed = jax.tree.map(lambda a, b: a + share * (b - a), prices, new)
-        return jnp.where(is_leaf, ratio(bundle.step, rate), own.tree.value), mixed
+        return jnp.where(is_leaf, ratio(bundle.step, rate), own.weight), mixed
 
-    weight, prices = only_if(is_stiff, solve, (own.tree.value, prices))
+    weight, prices = only_if(is_stiff, solve, (own.weight, prices))
     return weight, Together(kept.is_shapeless, kept.stiff_rounds + is_stiff, prices)
 
 
@@ -120,12 +120,11 @@ def batch_step(at: Round, plan: Plan | None, kept: Together) -> tuple[Step, Toge
     own = at._replace(objective=objective, rows=rows, start=start)
     step = newton_step(own) if plan is None else auto_step(own, plan.rescaled(own))
     leaves = dataclasses.replace(step.leaves, objective=at.objective, rows=at.rows, start=at.start)
-    tree = step.tree
     if plan is None:
-        return step._replace(end=leaves.after(tree.value)), kept
+        return step._replace(end=leaves.after(step.weight)), kept
     # At a nudge, the shared values say nothing of the model.
     weight, kept = _corrected(leaves, step, place, kept, ~is_constant)
-    weight = within_monotone(tree, leaves.rules.limit(weight), at.monotone)
+    weight = leaves.within_monotone(leaves.rules.limit(weight), at.monotone)
     weight, end = _never_uphill(leaves, weight)
-    kind = jnp.maximum(step.kind, (tree.is_leaf[:, None] & (weight != tree.value)).any())
-    return step._replace(tree=dataclasses.replace(tree, value=weight), end=end, kind=kind), kept
+    kind = jnp.maximum(step.kind, (leaves.is_leaf & (weight != step.weight)).any())
+    return step._replace(weight=weight, end=end, kind=kind), kept

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import require_rows
+from jaxobj._core.arrays import mixed, require_rows
 from jaxobj._core.control import with_tangent_of
 from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
@@ -83,6 +84,24 @@ def grow_on(
     weights = functools.partial(_newton_weights, data.shards)
     value = with_tangent_of(weights, tree.value, tree, leaf, stats, search)
     return dataclasses.replace(tree, value=value), leaf
+
+
+def grow_for_each(
+    grow: Callable[[Array, Array, Regularizers, Limits, Array | None], tuple[Tree, Array]],
+    g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None,
+) -> tuple[Tree, Array]:  # fmt: skip
+    """A tree for each output, from its column of `g` and `h`, and `[outputs, rows]` leaves."""
+
+    def one(g: Array, h: Array, unit: Array | None, seed: Array | None) -> tuple[Tree, Array]:
+        own = dataclasses.replace(rules, unit=unit, influence=None)
+        tree, leaf = grow(g, h, own, dataclasses.replace(limits, seed=seed), counts)
+        return dataclasses.replace(tree, value=tree.value[:, 0]), leaf
+
+    units = None if rules.unit is None else jnp.broadcast_to(rules.unit, g.shape[1:])[:, None]
+    outputs = jnp.arange(g.shape[1], dtype=jnp.uint32)
+    seeds = None if limits.seed is None else mixed(limits.seed + outputs)
+    trees, leaves = jax.vmap(one)(g.T, h.T, units, seeds)
+    return dataclasses.replace(trees, by_output=True), leaves
 
 
 @program

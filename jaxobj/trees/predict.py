@@ -41,7 +41,10 @@ class Trees(Protocol):
     def depth(self) -> int: ...
     @property
     def schema(self) -> Schema: ...
+    @property
+    def by_output(self) -> bool: ...
     def forest(self) -> Forest: ...
+    def each_output[T](self, function: Callable[["Trees"], T], axis: int = 0) -> T: ...
 
 
 Walk = Callable[[Trees, Index], Array]
@@ -59,6 +62,8 @@ def walk(
 
     Unless their indices are known to be sound, bad ones are looked for, and give NaN.
     """
+    if trees.by_output:
+        return trees.each_output(lambda own: walk(values, rows, shards, own, count, is_sound), 1)
     shape = (len(values), *trees.value.shape[trees.left.ndim :])
     if trees.left.size == 0:
         return jnp.zeros(shape, values.dtype)

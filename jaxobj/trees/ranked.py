@@ -117,7 +117,13 @@ class Ranked:
             )
 
         ranks = self.data.codes[:, self._features :].astype(values.dtype)
-        return lax.map(one, trees), jnp.concatenate([values, ranks], axis=1)
+
+        def one_round(trees: Tree) -> Tree:
+            return dataclasses.replace(trees.each_output(one), by_output=True)
+
+        return lax.map(one_round if trees.by_output else one, trees), jnp.concatenate(
+            [values, ranks], axis=1
+        )
 
 
 def _gain_by_luck(g: Array, h: Array, rules: Regularizers, shards: RowShards | None) -> Array:

@@ -18,24 +18,24 @@ def _widened(
     xp: ModuleType, trees: Tree, nodes: int, category_bytes: int
 ) -> dict[str, EitherArray]:
     """The arrays of stacked trees, with spare nodes and with room for more categories."""
-    spare, rounds = nodes - trees.left.shape[1], len(trees.left)
+    spare, axis = nodes - trees.left.shape[-1], trees.left.ndim - 1
     fills = {"threshold": np.nan, "missing_left": True}
     arrays = {}
     for name in NODE_FIELDS:
         array = getattr(trees, name)
-        padding = [(0, 0), (0, spare), (0, 0)][: array.ndim]
+        padding = [(0, spare * (own == axis)) for own in range(array.ndim)]
         arrays[name] = xp.pad(array, padding, constant_values=fills.get(name, 0))
-    own_ids = np.tile(np.arange(nodes - spare, nodes, dtype=np.int32), (rounds, 1))
-    arrays["left"] = xp.concatenate([trees.left, own_ids], axis=1)
+    own_ids = np.tile(np.arange(nodes - spare, nodes, dtype=np.int32), (*trees.left.shape[:-1], 1))
+    arrays["left"] = xp.concatenate([trees.left, own_ids], axis=-1)
     # A new code follows the missing values.
     unseen = (255 * (arrays["missing_left"] & arrays["is_categorical"])).astype(np.uint8)[..., None]
-    extra = xp.repeat(unseen, category_bytes - trees.left_categories.shape[2], axis=2)
-    arrays["left_categories"] = xp.concatenate([arrays["left_categories"], extra], axis=2)
+    extra = xp.repeat(unseen, category_bytes - trees.left_categories.shape[-1], axis=-1)
+    arrays["left_categories"] = xp.concatenate([arrays["left_categories"], extra], axis=-1)
     return arrays
 
 
 def joined(xp: ModuleType, *stacks: Tree) -> Tree:
-    nodes, category_bytes = np.max([own.left_categories.shape[1:] for own in stacks], axis=0)
+    nodes, category_bytes = np.max([own.left_categories.shape[-2:] for own in stacks], axis=0)
     parts = [_widened(xp, own, nodes, category_bytes) for own in stacks]
     arrays = {name: xp.concatenate([part[name] for part in parts]) for name in NODE_FIELDS}
     return dataclasses.replace(stacks[-1], **arrays, depth=max(own.depth for own in stacks))
@@ -50,8 +50,7 @@ def as_stack(trees: Tree | Sequence[Tree]) -> tuple[Tree, Status]:
     statuses = [jax.tree.map(jnp.ravel, fine())]
     for own in given:
         own.check()
-        shape = own.value.shape[own.left.ndim :]
-        if own.schema != given[0].schema or (stacks and shape != stacks[0].value.shape[2:]):
+        if len({(x.schema, x.margin_shape, x.by_output) for x in (own, given[0])}) > 1:
             raise ValueError(
                 "The trees differ in their outputs, or in their columns or categories. "
                 "Grow them all on one `BinnedData`, or on `binned[rows]`."
@@ -65,5 +64,5 @@ def as_stack(trees: Tree | Sequence[Tree]) -> tuple[Tree, Status]:
 
 
 def _with_one_axis(trees: Tree) -> Tree:
-    count, axes = math.prod(trees.left.shape[:-1]), trees.left.ndim - 1
+    count, axes = math.prod(trees.stack_shape), len(trees.stack_shape)
     return jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), trees)

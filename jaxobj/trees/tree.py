@@ -42,6 +42,8 @@ class Tree:
     A node's children are `left` and `left + 1`, and a leaf's `left` is itself. `x < threshold`
     goes left, with `x` measured from `schema.origins` (nearly always 0). At a categorical node,
     code `c` goes left if bit `c + 1` of `left_categories` is set. Spare nodes are unreachable.
+
+    With `by_output`, the last stacked axis is the outputs of a margin, each with its own trees.
     """
 
     feature: Array
@@ -56,6 +58,17 @@ class Tree:
     depth: int = static()
     schema: Schema = static()
     status: Status | None = None
+    by_output: bool = static(default=False)
+
+    @property
+    def stack_shape(self) -> tuple[int, ...]:
+        """The stacked axes, but for any of outputs."""
+        return self.left.shape[: -1 - self.by_output]
+
+    @property
+    def margin_shape(self) -> tuple[int, ...]:
+        """Of what they add to one row's margin."""
+        return self.left.shape[-2:-1] * self.by_output + self.value.shape[self.left.ndim :]
 
     @property
     def is_leaf(self) -> Array:
@@ -67,7 +80,8 @@ class Tree:
         if self.left.ndim == 1:
             raise TypeError("Only stacked trees can be indexed. For a node, index a field.")
         index = member_index(index, len(self.left))
-        return jax.tree.map(lambda x: x[index], self)
+        found = jax.tree.map(lambda x: x[index], self)
+        return dataclasses.replace(found, by_output=self.by_output and found.left.ndim > 1)
 
     @any_mesh
     def predict(self, X: Numbers | BinnedData) -> Array:
@@ -82,7 +96,8 @@ class Tree:
     def _for_rows(self, function: Callable[..., Array], X: Numbers | BinnedData) -> Array:
         self.check()
         stack, (X, is_one_row) = self.left.shape[:-1], as_rows(X, self.schema)
-        found = predict_rows(function, self.anonymous(), X, None, self, stack)
+        apart = dataclasses.replace(self.anonymous(), by_output=False)
+        found = predict_rows(function, apart, X, None, self, stack)
         if is_one_row:
             return found[0]
         return jnp.moveaxis(found, 0, len(stack)) if stack else found
@@ -139,6 +154,11 @@ class Tree:
         trees = self if self.left.ndim == 2 else jax.tree.map(lambda x: x[None], self)
         forest = Forest(*(getattr(trees, name) for name in Forest._fields))
         return forest._replace(value=jnp.atleast_3d(trees.value))
+
+    def each_output[T](self, function: Callable[["Tree"], T], axis: int = 0) -> T:
+        """`function` of each output's own trees, stacked along `axis`."""
+        apart = dataclasses.replace(self, by_output=False)
+        return jax.vmap(function, len(self.stack_shape), axis)(apart)
 
     def left_codes(self, node: int) -> np.ndarray:
         """The codes that a categorical node sends left."""
