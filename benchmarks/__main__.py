@@ -14,6 +14,7 @@ SUITES = (
     "losses",
     "unseen",
     "categories",
+    "classes",
     "interop",
     "coupled",
     "batch",

@@ -11,7 +11,7 @@ from jax.scipy.special import log_ndtr, xlogy
 import jaxobj
 from benchmarks import peers
 from benchmarks.datasets import held_out, real
-from benchmarks.harness import duration, optional, race, row, seconds, table
+from benchmarks.harness import duration, optional, race, row, table
 from benchmarks.peers import lightgbm, xgboost
 
 
@@ -282,35 +282,8 @@ def distributions():
     print(f"\nThe 0.9 quantile covers {np.mean(y_test <= upper):.1%} of the held-out prices.")
 
 
-def many_classes():
-    table(
-        "Softmax on Letter: reaching XGBoost's 100-round loss",
-        "Library",
-        "Rounds",
-        "Held-out loss",
-        "Time",
-    )
-    X, y, X_test, y_test = held_out(*real("letter"))
-    X, X_test = X.to_numpy(np.float32), X_test.to_numpy(np.float32)
-    params = peers.xgboost_params(objective="multi:softprob", num_class=26)
-    theirs = functools.partial(xgboost.train, params, peers.xgboost_data(X, y), 100)
-    target = jaxobj.losses.softmax.loss(
-        theirs().inplace_predict(X_test, predict_type="margin"), y_test
-    )
-    row("XGBoost", 100, f"{target:.4f}", duration(seconds(theirs)))
-    for label, options in (("the same depth and rate", {}), ("rate 0.5", dict(learning_rate=0.5))):
-        fit = functools.partial(
-            jaxobj.fit, "softmax", jaxobj.bin_features(X), y, progress=False, **options
-        )
-        scores = np.asarray(fit(rounds=120, validation=(X_test, y_test)).history.validation)
-        rounds = int(np.argmax(scores <= max(target, scores.min()))) + 1
-        elapsed = race({"ours": functools.partial(fit, rounds=rounds)}, repeats=1)["ours"].later
-        row(f"jaxobj, {label}", rounds, f"{scores[rounds - 1]:.4f}", duration(elapsed))
-
-
 def main():
     built_in()
     custom()
     scales()
     distributions()
-    many_classes()
