@@ -27,7 +27,8 @@ _EVERYWHERE = {"malloc", "free", "madvise", "sched_yield", "jaxobj_loops"}
 def everything(X, y, max_bins):
     binned = jaxobj.bin_features(X, max_bins=max_bins)
     model = jaxobj.fit("squared_error", binned, y, rounds=1)
-    return model.predict(X), jaxobj.split_gains(binned, y, y), jaxobj.best_split(X, y, y)
+    splits = jaxobj.split_gains(binned, y, y), jaxobj.best_split(X, y, y)
+    return model.predict(X), model.contributions(X), splits
 
 
 def plugged(y):

@@ -26,11 +26,12 @@ from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives.objective import Objective, unwrapped
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.steps.rule import STEPS
-from jaxobj.trees.predict import Walk, predict_rows
+from jaxobj.trees.contributions import Explainer, to_explain
+from jaxobj.trees.predict import Batch, predict_rows
 from jaxobj.trees.tree import Tree, to_walk
 
 # What prediction needs of a model: its objective, intercept, trees, status and number of rounds.
-_Parts = tuple[RowLoss | None, Array, Tree, Status, Array]
+type _Parts[T] = tuple[RowLoss | None, Array, T, Status, Array]
 
 
 @pytree
@@ -93,6 +94,20 @@ class Ensemble:
                 "`load`, or call `margin`."
             )
         return self._predict(_prediction if self.has_link else _margin, X, offset, rounds)
+
+    def contributions(
+        self,
+        X: Numbers | BinnedData,
+        *,
+        offset: Numbers | None = None,
+        rounds: ArrayLike | None = None,
+    ) -> Array:
+        """Each feature's exact TreeSHAP value, and then the bias. They add up to the `margin`.
+
+        The shape is `[rows, features + 1]`, or `[rows, outputs, features + 1]`. The bias is the
+        mean margin, weighted by the trees' `cover`, plus the row's `offset`.
+        """
+        return self._predict(_contributions, X, offset, rounds)
 
     def leaves(self, X: Numbers | BinnedData) -> Array:
         """`[rows, trees]`: the leaf that each row reaches, as an index into each tree's nodes.
@@ -158,12 +173,13 @@ class Ensemble:
     @any_mesh
     def _predict[T](
         self,
-        function: Callable[[_Parts, Walk, Array | None], T],
+        function: Callable[[_Parts[Any], Batch], T],
         X: Numbers | BinnedData,
         offset: Numbers | None,
         rounds: ArrayLike | None,
     ) -> T:
-        self.require_single("predict")
+        explains = function is _contributions
+        self.require_single("contributions" if explains else "predict")
         if isinstance(rounds, jax.Array):
             rounds = jnp.minimum(rounds, self.rounds)  # spare trees follow
         else:
@@ -180,19 +196,30 @@ class Ensemble:
         objective = None
         if function is _prediction and self.objective:
             objective = identified(unwrapped(self.objective), _use_link, self.intercept)
-        owner = (objective, self.intercept, to_walk(self.trees), self.status, rounds)
-        found = predict_rows(function, owner, X, reader, self.trees)
+        trees = (to_explain if explains else to_walk)(self.trees)
+        owner = (objective, self.intercept, trees, self.status, rounds)
+        shape = (*self.intercept.shape, len(self.trees.schema) if explains else 1)
+        found = predict_rows(function, owner, X, reader, self.trees, shape)
         return jax.tree.map(lambda x: x[0], found) if is_one_row else found
 
 
-def _margin(owner: _Parts, walk: Walk, offset: Array | None) -> Array:
+def _margin(owner: _Parts[Tree], batch: Batch) -> Array:
     _, intercept, trees, status, rounds = owner
-    return Rows(None, offset=offset).margin(status.poison(intercept), walk(trees, rounds))
+    margin = Rows(None, offset=batch.offset).margin
+    return margin(status.poison(intercept), batch.walk(trees, rounds))
 
 
 def _use_link(objective: RowLoss, margin: Array) -> PyTree:
     return objective.prediction(margin[None])
 
 
-def _prediction(owner: Any, walk: Walk, offset: Array | None) -> PyTree:
-    return owner[0].prediction(_margin(owner, walk, offset))
+def _prediction(owner: Any, batch: Batch) -> PyTree:
+    return owner[0].prediction(_margin(owner, batch))
+
+
+def _contributions(owner: _Parts[Explainer], batch: Batch) -> Array:
+    _, intercept, explainer, status, rounds = owner
+    bias = Rows(None, offset=batch.offset).margin(
+        status.poison(intercept), explainer.mean(rounds)[None]
+    )
+    return explainer.contributions(batch, rounds, bias)

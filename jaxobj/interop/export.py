@@ -13,13 +13,13 @@ from jaxobj._core.types import EitherArray
 from jaxobj.boosting.ensemble import Ensemble
 from jaxobj.interop import categories, ubjson
 from jaxobj.interop.counterparts import xgboost_objective
+from jaxobj.trees.paths import positive_covers
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
 if TYPE_CHECKING:
     from xgboost import Booster
 
 _NO_PARENT = 2**31 - 1
-_LEAST_COVER = 1e-6
 
 
 def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
@@ -153,7 +153,7 @@ def _nodes(trees: Tree) -> dict[str, EitherArray]:
 
 def _covers(trees: Tree) -> np.ndarray:
     """TreeSHAP needs covers that are positive, and that add up from the leaves."""
-    covers = np.maximum(trees.cover, np.maximum(_LEAST_COVER * trees.cover[:, :1], 1e-30))
+    covers = np.asarray(positive_covers(trees.cover))
     is_leaf, rounds = trees.is_leaf, np.arange(len(covers))[:, None]
     for _ in range(trees.depth):
         below = covers[rounds, trees.left] + covers[rounds, trees.left + ~is_leaf]

@@ -108,6 +108,16 @@ class Forest(NamedTuple):
     value: Array  # [trees, nodes, outputs]
 
 
+class Paths(NamedTuple):
+    """What Shapley values need to know of each split of a `Forest`, whatever the rows."""
+
+    left_share: Array  # [trees, nodes]: of its cover
+    # The child, on the way here, of the last split on the same feature. Without one, the root.
+    earlier: Array
+    earlier_share: Array  # the product of the shares of all such children
+    features: Array  # [trees]: the most distinct ones on any path
+
+
 class Shape(NamedTuple):
     """How many nodes a partition starts with, and has room for."""
 
@@ -277,3 +287,16 @@ class Kernel(abc.ABC):
 
         Only the first `rows` rows matter; the rest are padding.
         """
+
+    @abc.abstractmethod
+    def forest_sum_in_turns(
+        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int, turns: int
+    ) -> Array:
+        """`[rows, turns]`: the same for scalar leaves, with tree `t` in column `t % turns`."""
+
+    @abc.abstractmethod
+    def contributions(
+        self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,
+        turns: int,
+    ) -> Array:  # fmt: skip
+        """`[rows, turns × outputs, features + 1]`: Shapley values of that sum, and then 0."""

@@ -130,3 +130,9 @@ def absent_goes_left(is_known: Flag, missing_left: Flag, left: Real, right: Real
 def spread(g: Real, own_weight: Real, pooled_weight: Real) -> Real:
     """A category's part in how much one output differs between the categories."""
     return (pooled_weight - own_weight) * g
+
+
+def shapley_terms(point: Real, width: Real, earlier_share: Real) -> tuple[Real, Real]:
+    """A split's *pull* and *credit* at one point of a quadrature, as `shapley.py` explains."""
+    reach = earlier_share + (1 - earlier_share) * point
+    return point / reach, width * earlier_share / (reach * reach)

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxobj._core.control import take
 from jaxobj._core.pytree import pytree, static
+from jaxobj.kernels import shapley
 from jaxobj.kernels.base import (
     Codes,
     Forest,
@@ -20,15 +22,20 @@ from jaxobj.kernels.base import (
     Layout,
     Level,
     Partition,
+    Paths,
     Shape,
     Stats,
     Summer,
 )
+from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
+from jaxobj.kernels.sides import goes_left
 
 Blocks = tuple[Array, ...]  # `[nodes, channels, features, bins]` running sums, for each block
 
 
 class XlaKernel(Kernel):
+    explained_together: ClassVar[int]  # numbers that `contributions` may hold at a time
+
     @abc.abstractmethod
     def scatter(self, codes: Array, layout: Layout, stats: Array, slot: Array, slots: int) -> Array:
         """`[slots, flat bins, channels]` sums of the rows whose `slot` is not negative."""
@@ -118,6 +125,23 @@ class XlaKernel(Kernel):
         total = jnp.zeros((len(values), forest.value.shape[2]), forest.value.dtype)
         return lax.scan(add_tree, total, (jnp.arange(len(forest.left)), forest))[0]
 
+    def forest_sum_in_turns(
+        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int, turns: int
+    ) -> Array:
+        def column(kernel: Kernel, own: Forest) -> Array:
+            return kernel.forest_sum(own, values, rows, trees // turns, depth)[:, 0]
+
+        apart = jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
+        most = WALKED_TOGETHER // max(1, len(values) * len(apart.left))
+        return self.map(column, jax.tree.map(lambda x: x.swapaxes(0, 1), apart), most).T
+
+    def contributions(
+        self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,
+        turns: int,
+    ) -> Array:  # fmt: skip
+        most = self.explained_together // self.members
+        return shapley.contributions(forest, paths, values, rows, trees, depth, turns, most)
+
 
 def by_block(sums: Array, layout: Layout) -> Blocks:
     """From `[nodes, channels, flat bins]`."""
@@ -135,17 +159,6 @@ def add_rows(sums: Array, codes: Array, layout: Layout, stats: Array, slot: Arra
     entry = (target[:, None] + layout.spans()[0][None] + codes).astype(jnp.int32)
     terms = stats[:, None].astype(sums.dtype)
     return flat.at[entry].add(terms, mode="drop", wrap_negative_indices=False).reshape(sums.shape)
-
-
-def goes_left(tree: Forest, node: Array, value: Array) -> Array:
-    missing_left = tree.missing_left[node]
-    left = jnp.where(jnp.isnan(value), missing_left, ~(value >= tree.threshold[node]))
-    if not (bits := 8 * tree.left_categories.shape[1]):
-        return left
-    is_known = (value >= 0) & (value < bits - 1) & (value == jnp.floor(value))
-    bit = jnp.where(is_known, value + 1, 0).astype(jnp.int32)
-    in_set = (tree.left_categories[node, bit // 8] >> (bit % 8)) & 1 == 1
-    return jnp.where(tree.is_categorical[node], in_set, left)
 
 
 def listed(wanted: Array) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Protocol, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -43,44 +43,62 @@ class Trees(Protocol):
     def schema(self) -> Schema: ...
     @property
     def by_output(self) -> bool: ...
+    @property
+    def margin_shape(self) -> tuple[int, ...]: ...
     def forest(self) -> Forest: ...
-    def each_output[T](self, function: Callable[["Trees"], T], axis: int = 0) -> T: ...
 
 
-Walk = Callable[[Trees, Index], Array]
+def _forest_sum(
+    kernel: Kernel, values: Array, forest: Forest, rows: Array, trees: Array, depth: int, turns: int
+) -> Array:
+    if turns == 1:
+        return kernel.forest_sum(forest, values, rows, trees, depth)
+    return kernel.forest_sum_in_turns(forest, values, rows, trees, depth, turns)
 
 
-def _forest_sum(kernel: Kernel, values: Array, forest: Forest, *counts: Array, depth: int) -> Array:
-    return kernel.forest_sum(forest, values, counts[0], counts[1], depth)
+def safe_forest(trees: Trees, features: int, is_sound: bool) -> tuple[Forest, int]:
+    """What a kernel may follow the indices of, and how many of its trees make a round.
+
+    Unless the indices are known to be sound, bad ones are looked for, and give NaN.
+    """
+    forest = trees.forest()
+    forest = forest._replace(threshold=jax.lax.stop_gradient(forest.threshold))
+    turns = trees.left.shape[-2] if trees.by_output else 1
+    return forest if is_sound else poisoned(forest, features), turns
 
 
 def walk(
     values: Array, rows: Index, shards: RowShards | None, trees: Trees, count: Index,
     is_sound: bool = True,
 ) -> Array:  # fmt: skip
-    """The sum of each row's leaves in the first `count` of `trees`.
-
-    Unless their indices are known to be sound, bad ones are looked for, and give NaN.
-    """
-    if trees.by_output:
-        return trees.each_output(lambda own: walk(values, rows, shards, own, count, is_sound), 1)
-    shape = (len(values), *trees.value.shape[trees.left.ndim :])
+    """The sum of each row's leaves in the first `count` rounds of `trees`."""
+    shape = (len(values), *trees.margin_shape)
     if trees.left.size == 0:
         return jnp.zeros(shape, values.dtype)
-    forest = trees.forest()
-    forest = forest._replace(threshold=jax.lax.stop_gradient(forest.threshold))
-    if not is_sound:
-        forest = poisoned(forest, values.shape[1])
+    forest, turns = safe_forest(trees, values.shape[1], is_sound)
     return on_kernel(
-        _forest_sum, jax.lax.stop_gradient(values), forest, rows, count, depth=trees.depth,
-        shards=shards, in_rows=(0, None, None, None), out_rows=0,
-        footprint=footprints.of_walking(len(values), len(forest.left), forest.value.shape[2]),
+        _forest_sum, jax.lax.stop_gradient(values), forest, rows, count * turns, depth=trees.depth,
+        turns=turns, shards=shards, in_rows=(0, None, None, None), out_rows=0,
+        footprint=footprints.of_walking(len(values), len(forest.left), math.prod(shape[1:])),
     ).reshape(shape)  # fmt: skip
+
+
+class Batch(NamedTuple):
+    """Rows inside a compiled program. Those from `rows` on are padding."""
+
+    values: Array
+    offset: Array | None
+    rows: Array
+    shards: RowShards | None
+    is_sound: bool  # whether the trees' indices have been checked
+
+    def walk(self, trees: Trees, count: Index) -> Array:
+        return walk(self.values, self.rows, self.shards, trees, count, self.is_sound)
 
 
 @program(static_argnames=("function", "shards", "is_sound"), most=SMALL)
 def _apply[S, T](
-    function: Callable[[S, Walk, Array | None], T],
+    function: Callable[[S, Batch], T],
     owner: S,
     values: Array | BinnedData,
     offset: Array | None,
@@ -90,7 +108,7 @@ def _apply[S, T](
 ) -> T:
     if isinstance(values, BinnedData):
         values = values.values()
-    return function(owner, functools.partial(walk, values, rows, shards, is_sound=is_sound), offset)
+    return function(owner, Batch(values, offset, rows, shards, is_sound))
 
 
 def _require_same_bins(data: BinnedData, trees: Trees) -> None:
@@ -120,17 +138,17 @@ def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> EitherArray |
 
 
 def predict_rows[S, T](
-    function: Callable[[S, Walk, Array | None], T],
+    function: Callable[[S, Batch], T],
     owner: S,
     X: Numbers | BinnedData,
     offset: Any,
     trees: Trees,
     stack: tuple[int, ...] = (),
 ) -> T:
-    """`function(owner, walk, offset)` for the rows of `X`, where `walk(trees, count)` sums leaves.
+    """`function(owner, batch)` for all the rows of `X`.
 
     `offset` is None, or a function that reads the offsets given the number of rows. `stack` is
-    the shape of the trees whose results are kept apart. The caller has checked known `trees`.
+    the shape of one row's result, if that is large. The caller has checked known `trees`.
     """
     values = read_rows_to_predict(X, trees)
     rows, schema = len(values), trees.schema

@@ -1,6 +1,7 @@
 """A tree as arrays."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable
 
@@ -23,7 +24,7 @@ from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import read_stats
-from jaxobj.trees.predict import Walk, predict_rows
+from jaxobj.trees.predict import Batch, predict_rows
 from jaxobj.trees.soundness import deepest, require_forms, require_sound
 from jaxobj.trees.sums import refitted
 
@@ -31,7 +32,6 @@ NODE_FIELDS = (*Forest._fields, "gain", "cover")
 _NODES_SHOWN, _CATEGORIES_SHOWN = 64, 6
 # Checking every node takes longer than predicting a row, so it is done once.
 _checked: "weakref.WeakSet[Tree]" = weakref.WeakSet()
-_padded: "weakref.WeakKeyDictionary[Tree, Tree]" = weakref.WeakKeyDictionary()
 _LEAST_TREES = 16
 
 
@@ -142,7 +142,7 @@ class Tree:
         forest = Forest(*(getattr(self, name) for name in Forest._fields))
         if not is_traced(self):
             require_sound(forest, len(self.schema), self.depth)
-            if all(isinstance(x, jax.Array) for x in forest):  # NumPy's can still change
+            if all(isinstance(x, jax.Array) for x in (*forest, self.cover)):  # NumPy's can change
                 _checked.add(self)
 
     def anonymous(self) -> "Tree":
@@ -151,9 +151,13 @@ class Tree:
 
     def forest(self) -> Forest:
         """One tree or a stack of them, as kernels walk them."""
-        trees = self if self.left.ndim == 2 else jax.tree.map(lambda x: x[None], self)
-        forest = Forest(*(getattr(trees, name) for name in Forest._fields))
-        return forest._replace(value=jnp.atleast_3d(trees.value))
+        forest = Forest(*(self.in_one_stack(getattr(self, name)) for name in Forest._fields))
+        return forest._replace(value=jnp.atleast_3d(forest.value))
+
+    def in_one_stack(self, field: Array) -> Array:
+        """A field as `[trees, nodes, ...]`, whatever the stacked axes."""
+        stacked = self.left.shape[:-1]
+        return field.reshape(math.prod(stacked), *field.shape[len(stacked) :])
 
     def each_output[T](self, function: Callable[["Tree"], T], axis: int = 0) -> T:
         """`function` of each output's own trees, stacked along `axis`."""
@@ -225,13 +229,22 @@ def with_spare_trees(trees: Tree, least_bytes: int = 0) -> Tree:
     return padded(trees.anonymous(), 2 ** (max(count, least) - 1).bit_length())
 
 
-def to_walk(trees: Tree) -> Tree:
-    """The same, kept for the next prediction if the arrays cannot change."""
-    if trees not in _checked:
-        return with_spare_trees(trees)
-    if trees not in _padded:
-        _padded[trees] = with_spare_trees(trees)
-    return _padded[trees]
+def once_for_each[T](function: Callable[[Tree], T]) -> Callable[[Tree], T]:
+    """Keep its result for as long as the trees live, if they are checked and cannot change."""
+    kept = weakref.WeakKeyDictionary[Tree, T]()
+
+    def call(trees: Tree) -> T:
+        if trees not in _checked:
+            return function(trees)
+        if trees not in kept:
+            with jax.core.eval_context():
+                kept[trees] = function(trees)
+        return kept[trees]
+
+    return call
+
+
+to_walk = once_for_each(with_spare_trees)
 
 
 def with_true_depth(trees: Tree) -> Tree:
@@ -247,15 +260,15 @@ def packed_sets(goes_left: Array) -> Array:
     return jnp.packbits(jnp.hstack([goes_left, spare]), axis=1, bitorder="little")
 
 
-def _leaf_indices(tree: Tree, walk: Walk, offset: Array | None) -> Array:
+def _leaf_indices(tree: Tree, batch: Batch) -> Array:
     """They are walked to as values, measured from the middle of float32's whole numbers."""
     index = lax.broadcasted_iota(jnp.int32, tree.left.shape, tree.left.ndim - 1) - 2**24
     tree = dataclasses.replace(tree, value=index.astype(tree.threshold.dtype), status=None)
-    return _leaf_values(tree, walk, offset).astype(jnp.int32) + 2**24
+    return _leaf_values(tree, batch).astype(jnp.int32) + 2**24
 
 
-def _leaf_values(tree: Tree, walk: Walk, offset: Array | None) -> Array:
+def _leaf_values(tree: Tree, batch: Batch) -> Array:
     if tree.left.ndim > 1:  # the rows stay first, since they come in batches
-        return jax.vmap(lambda one: _leaf_values(one, walk, offset), out_axes=1)(tree)
-    total = walk(tree, 1)
+        return jax.vmap(lambda one: _leaf_values(one, batch), out_axes=1)(tree)
+    total = batch.walk(tree, 1)
     return total if tree.status is None else tree.status.poison(total)

@@ -19,6 +19,7 @@ from jaxobj.kernels.base import (
     Layout,
     Level,
     Partition,
+    Paths,
     Question,
     Scanner,
     Shape,
@@ -27,6 +28,7 @@ from jaxobj.kernels.base import (
 from jaxobj.kernels.cpu.ffi import launch, room
 from jaxobj.kernels.cpu.operands import (
     CACHED_BYTES,
+    LANES,
     PART_ROWS,
     PARTS,
     SPARE,
@@ -38,6 +40,7 @@ from jaxobj.kernels.cpu.operands import (
     staggered,
 )
 from jaxobj.kernels.cpu.plain import CpuKernel
+from jaxobj.kernels.shapley import points_for, rules_up_to
 from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
@@ -102,11 +105,29 @@ class NativeKernel(CpuKernel):
         return ordered, sums
 
     def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+        return self.forest_sum_in_turns(forest, values, rows, trees, depth, 1)
+
+    def forest_sum_in_turns(
+        self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int, turns: int
+    ) -> Array:
         return launch(
             "forest.sum_forest",
             min(len(values), tasks_for(len(values) * len(forest.left) * depth // 4)),
-            [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, *forest],
-            outputs=[room((len(values), forest.value.shape[2]), forest.value.dtype)],
+            [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, forest],
+            outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
+        )[0]
+
+    def contributions(
+        self, forest: Forest, paths: Paths, values: Array, rows: Any, trees: Any, depth: int,
+        turns: int,
+    ) -> Array:  # fmt: skip
+        (size, features), dtype = values.shape, forest.value.dtype
+        sizes = _integers(jnp.minimum(trees, len(forest.left)), depth, rows)
+        return launch(
+            "shapley.explain_forest",
+            min(-(-size // LANES), tasks_for(size * forest.value.size)),
+            [sizes, values, forest, paths, rules_up_to(points_for(depth, features)).astype(dtype)],
+            outputs=[room((size, turns * forest.value.shape[2], features + 1), dtype)],
         )[0]
 
 

@@ -7,6 +7,7 @@ from jaxobj.kernels.base import Bundles, Choice
 ENTRY = "jaxobj_entry"  # a compiled loop's: a C function from one word to another
 WIDTH = 8  # candidates that a scan takes at a time
 SPARE = WIDTH  # entries that it may read past a feature's last
+LANES = 32  # rows that meet a node together: several registers, to spread the cost of reading it
 PLUG_LANES = 16  # rows that a plugged function takes at a time
 CACHED_BYTES = 2**18  # of histogram in one tile
 PART_ROWS = 2**14  # with fewer, a join would cost a few percent of what the rows do

@@ -23,6 +23,7 @@ class CpuKernel(XlaKernel):
     """It takes things in turn, each in the cache, and loops only over what exists."""
 
     unrolls_levels: ClassVar[bool] = False
+    explained_together: ClassVar[int] = 2**20
 
     def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
         return lax.map(functools.partial(function, self), arrays)

@@ -10,6 +10,7 @@ from jaxobj.kernels.base import Layout
 from jaxobj.kernels.gpu.geometry import FEATURES, by_width, padded
 
 WALKED_TOGETHER = 2**25  # leaves that `forest_sum` finds at a time
+EXPLAINED_TOGETHER = 2**27  # numbers that `contributions` holds at a time, for a whole batch
 
 
 def _in_precision(in_float32: int) -> int:
@@ -32,3 +33,8 @@ def of_sorting(cells: int, channels: int) -> int:
 
 def of_walking(rows: int, trees: int, outputs: int) -> int:
     return _in_precision(16 * min(rows * trees * outputs, WALKED_TOGETHER) + 8 * rows * outputs)
+
+
+def of_explaining(cells: int) -> int:
+    """For a result with so many. The members of a batch share `EXPLAINED_TOGETHER` as well."""
+    return _in_precision(12 * cells + EXPLAINED_TOGETHER)

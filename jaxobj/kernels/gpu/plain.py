@@ -12,9 +12,10 @@ from jax.custom_batching import sequential_vmap
 
 from jaxobj._core.control import in_groups
 from jaxobj.kernels.base import Forest, Kernel, Layout
-from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
+from jaxobj.kernels.gpu.footprints import EXPLAINED_TOGETHER, WALKED_TOGETHER
 from jaxobj.kernels.gpu.launch import MAX_MEMBERS
-from jaxobj.kernels.xla import XlaKernel, add_rows, goes_left
+from jaxobj.kernels.sides import goes_left
+from jaxobj.kernels.xla import XlaKernel, add_rows
 
 _CHUNK = 2**27  # cells at a time, which keeps indices within 32 bits
 # Atomic adds are spread over copies of a small histogram, so that they rarely collide.
@@ -38,6 +39,7 @@ class GpuKernel(XlaKernel):
     """It takes things together, and fixes trip counts, since testing one waits for the host."""
 
     unrolls_levels: ClassVar[bool] = True
+    explained_together: ClassVar[int] = EXPLAINED_TOGETHER
 
     def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
         def group(own: S) -> T:

@@ -80,6 +80,13 @@ def bits_in_order(_: Any, value: Any) -> Any:
     return types.Integer.from_bitwidth(value.bitwidth, signed=False)(value), emit
 
 
+@intrinsic
+def key_type(_: Any, array: Any) -> Any:
+    """The dtype that `bits_in_order` gives for an array's entries."""
+    kind = types.DType(types.Integer.from_bitwidth(array.dtype.bitwidth, signed=False))
+    return kind(array), lambda context, *_: context.get_dummy_value()
+
+
 def _vector_store(is_added: bool) -> Any:
     def store(_: Any, array: Any, index: Any, values: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

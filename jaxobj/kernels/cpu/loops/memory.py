@@ -21,7 +21,7 @@ from jaxobj.kernels.cpu.loops.intrinsics import (
 )
 
 _WORDS = types.CPointer(types.int64)
-_HEADER = 16  # bytes before a block, which hold the address of the one before it
+_LINE = 64  # an array starts on a cache line, and before it is the address of the last block
 
 
 def _array(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]) -> Any:
@@ -42,6 +42,18 @@ def new_heap(_: Any) -> Any:
 
 
 @intrinsic
+def in_registers(_: Any, count: Any) -> Any:
+    """A few words on the stack. LLVM keeps them in registers if it unrolls the loops over them."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, WORD, size=count.literal_value)
+
+    return types.CPointer(types.uint64)(count), emit
+
+
+@intrinsic
 def empty(_: Any, heap: Any, shape: Any, dtype: Any) -> Any:
     """Like `np.empty`, until `free_all`."""
     kind = types.Array(dtype.dtype, len(shape), "C")
@@ -53,10 +65,11 @@ def empty(_: Any, heap: Any, shape: Any, dtype: Any) -> Any:
         malloc = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(WORD, [WORD]), "malloc"
         )
-        block = builder.call(malloc, [builder.add(size, WORD(_HEADER))])
+        block = builder.call(malloc, [builder.add(size, WORD(2 * _LINE))])
         builder.store(builder.load(args[0]), builder.inttoptr(block, WORD.as_pointer()))
         builder.store(block, args[0])
-        return _array(context, builder, kind, builder.add(block, WORD(_HEADER)), sizes)
+        start = builder.and_(builder.add(block, WORD(2 * _LINE)), WORD(-_LINE))
+        return _array(context, builder, kind, start, sizes)
 
     return kind(heap, shape, dtype), emit
 

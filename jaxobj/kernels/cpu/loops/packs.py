@@ -3,6 +3,7 @@
 LLVM's own vectoriser would take half as many float32 at a time, since the sums are float64.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from jaxobj.kernels import formulae
 from jaxobj.kernels.cpu.loops.intrinsics import element, intrinsic
-from jaxobj.kernels.cpu.operands import WIDTH
+from jaxobj.kernels.cpu.operands import LANES, WIDTH
 
 _INT32 = ir.IntType(32)
 
@@ -36,7 +37,7 @@ def _common(*kinds: Any) -> Any:
     """A pack if any is one. A float32 is not widened by a constant."""
     items = [types.unliteral(getattr(kind, "dtype", kind)) for kind in kinds]
     item = next((x for x in (types.float32, types.float64) if x in items), items[0])
-    return Pack(item) if any(isinstance(kind, Pack) for kind in kinds) else item
+    return next((Pack(item, kind.width) for kind in kinds if isinstance(kind, Pack)), item)
 
 
 def _as(context: Any, builder: Any, value: Any, kind: Any, wanted: Any) -> Any:
@@ -47,13 +48,15 @@ def _as(context: Any, builder: Any, value: Any, kind: Any, wanted: Any) -> Any:
         return value if kind == wanted else builder.fptrunc(value, vector)
     value = context.cast(builder, value, kind, wanted.dtype)
     first = builder.insert_element(vector(ir.Undefined), value, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, WIDTH)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, wanted.width)(None))
 
 
-def _define_pair(function: Any, emit: Callable[..., Any], result: Any = None) -> None:
-    @type_callable(function)
-    def typer(_: Any) -> Any:
-        return lambda a, b: (result or _common(a, b)) if Pack in (type(a), type(b)) else None
+def _define_pair(function: Any, emit: Callable[..., Any], item: Any = None) -> None:
+    def result(a: Any, b: Any) -> Pack | None:
+        common = _common(a, b) if Pack in (type(a), type(b)) else None
+        return Pack(item, common.width) if common and item else common
+
+    type_callable(function)(lambda _: result)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         wanted, pairs = _common(*signature.args), zip(args, signature.args, strict=True)
@@ -63,14 +66,15 @@ def _define_pair(function: Any, emit: Callable[..., Any], result: Any = None) ->
         lower_builtin(function, *kinds)(lower)
 
 
+def _compare(builder: Any, a: Any, b: Any, sign: str) -> Any:
+    is_whole = isinstance(a.type.element, ir.IntType)
+    return (builder.icmp_unsigned if is_whole else builder.fcmp_ordered)(sign, a, b)
+
+
 for _name, _method in dict(add="fadd", sub="fsub", mul="fmul", truediv="fdiv", and_="and_").items():
     _define_pair(getattr(operator, _name), getattr(ir.IRBuilder, _method))
 for _name, _sign in dict(lt="<", le="<=", gt=">", ge=">=").items():
-    _define_pair(
-        getattr(operator, _name),
-        lambda builder, a, b, sign=_sign: builder.fcmp_ordered(sign, a, b),
-        Pack(types.boolean),
-    )
+    _define_pair(getattr(operator, _name), functools.partial(_compare, sign=_sign), types.boolean)
 
 for _function in (abs, operator.neg):
     type_callable(_function)(lambda _: lambda value: value if isinstance(value, Pack) else None)
@@ -79,7 +83,7 @@ type_callable(formulae.halved)(lambda _: lambda value: value)
 type_callable(formulae.where)(
     lambda _: (
         lambda condition, a, b: (
-            Pack(getattr(_common(a, b), "dtype", _common(a, b)))
+            Pack(getattr(_common(a, b), "dtype", _common(a, b)), condition.width)
             if isinstance(condition, Pack)
             else _common(a, b)
         )
@@ -87,11 +91,27 @@ type_callable(formulae.where)(
 )
 
 
+def _call_llvm(builder: Any, name: str, pack: Pack, args: Any) -> Any:
+    name, vector = f"llvm.{name}.v{pack.width}f{pack.dtype.bitwidth}", args[0].type
+    kind = ir.FunctionType(vector, [vector] * len(args))
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
 @lower_builtin(abs, Pack)
 def _abs(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    name, vector = f"llvm.fabs.v{WIDTH}f{signature.args[0].dtype.bitwidth}", args[0].type
-    kind = ir.FunctionType(vector, [vector])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+    return _call_llvm(builder, "fabs", signature.args[0], args)
+
+
+@intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, in one instruction where the CPU has it. One of them must be a pack."""
+    pack = _common(a, b, c)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        packs = [_as(context, builder, *x, pack) for x in zip(args, signature.args, strict=True)]
+        return _call_llvm(builder, "fmuladd", pack, packs)
+
+    return pack(a, b, c), emit
 
 
 @lower_builtin(formulae.halved, types.Any)
@@ -115,14 +135,30 @@ def _load(context: Any, builder: Any, kind: Pack, *place: Any) -> tuple[Any, Any
     return address, builder.load(address, align=4)
 
 
+def _loader(width: int) -> Any:
+    def load(_: Any, array: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _load(context, builder, signature.return_type, array, *args)[1]
+
+        return Pack(array.dtype, width)(array, types.int64), emit
+
+    return intrinsic(load)
+
+
+# The entries from `array.flat[index]` on: `WIDTH` of them, or `LANES`.
+load, load_lanes = _loader(WIDTH), _loader(LANES)
+
+
 @intrinsic
-def load(_: Any, array: Any, index: Any) -> Any:
-    """The entries from `array.flat[index]` on."""
+def store_lanes(_: Any, array: Any, index: Any, value: Any) -> Any:
+    """Put a pack, or a number `LANES` times, from `array.flat[index]` on."""
+    pack = Pack(array.dtype, LANES)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _load(context, builder, signature.return_type, array, *args)[1]
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = _load(context, builder, pack, array, *args[:2])[0]
+        builder.store(_as(context, builder, args[2], signature.args[2], pack), address, align=4)
 
-    return Pack(array.dtype)(array, types.int64), emit
+    return types.void(array, types.int64, value), emit
 
 
 @intrinsic
@@ -144,7 +180,7 @@ def load_rounded(_: Any, array: Any, index: Any, shifts: Any, lane: Any, width: 
 def add_pack(_: Any, array: Any, index: Any, pack: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address, old = _load(context, builder, pack, array, *args[:2])
-        builder.store(builder.fadd(old, args[2]), address, align=8)
+        builder.store(builder.fadd(old, args[2]), address, align=4)
 
     return types.void(array, types.uint64, pack), emit
 
@@ -157,6 +193,11 @@ def pack_like(_: Any, value: Any, number: Any) -> Any:
         return _as(context, builder, args[0], signature.args[0], signature.return_type)
 
     return Pack(number)(types.unliteral(value), number), emit
+
+
+@intrinsic
+def zeros_like(_: Any, pack: Any) -> Any:
+    return pack(pack), lambda context, *_: context.get_value_type(pack)(None)
 
 
 @intrinsic
