@@ -1,13 +1,19 @@
 """Prediction takes different roads for few rows and for many. All must reach the same leaves."""
 
 import dataclasses
+import gc
+import weakref
 
 import forests
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxobj.data.features import learn_features, match_features
+from jaxobj.data.tables import as_table, match_table
 
 KINDS = {
     "shallow": dict(leaves=4, depth=3),
@@ -71,3 +77,79 @@ def test_the_gradient_of_each_outputs_leaves_counts_their_rows(rng):
 
     counts = np.asarray(jax.grad(total)(model.trees.value)).sum(2)
     assert_array_equal(counts, [[0, 64, 0]] * model.rounds)
+
+
+def test_a_size_that_recurs_gives_the_same_free_array_and_the_rows_are_not_kept(rng):
+    model, X = forests.model(rng), forests.rows(rng, 8).astype(np.float32)
+    expected = forests.margin(model, X)
+    with jax.transfer_guard("disallow"):
+        found = [model.predict(X[:5]) for _ in range(70)] + [model.predict(X)]
+    X[:] = 0
+    for own in found:
+        assert isinstance(own, jax.Array) and not own.committed
+        assert_allclose(own, expected[: len(own)], atol=1e-5)
+
+
+def test_batches_are_joined_with_their_offsets_even_under_jit(rng, monkeypatch):
+    monkeypatch.setattr("jaxobj.trees.predict._BATCH_CELLS", 8 * forests.FEATURES)
+    model, X, offset = forests.model(rng), forests.rows(rng, 21), rng.normal(size=21)
+    expected = forests.margin(model, X) + offset
+    assert_allclose(model.margin(np.asfortranarray(X), offset=offset), expected, atol=1e-5)
+    assert_allclose(jax.jit(lambda: model.margin(X, offset=offset))(), expected, atol=1e-5)
+
+
+def test_a_model_that_has_predicted_sees_edits_checks_rows_and_can_be_freed(rng):
+    model, X = forests.model(rng), forests.rows(rng, 8)
+    model.predict(X)
+    with pytest.raises(ValueError, match="4 columns, but training had 5"):
+        model.predict(X[:, :4])
+    editable = jax.tree.map(np.array, model)
+    editable.predict(X)
+    editable.trees.value[:] = 0
+    assert_allclose(editable.predict(X), model.intercept, rtol=1e-6)
+    remembered = weakref.ref(model.trees)
+    del model
+    gc.collect()
+    assert remembered() is None
+
+
+def mixed_table(rows):
+    index = np.arange(rows)
+    return pd.DataFrame({
+        "float": np.where(index % 5, index / 7, np.nan),
+        "narrow": (index / 3).astype(np.float32),
+        "flag": index % 2 == 0,
+        "nullable": pd.array([None if i % 3 == 1 else i for i in index], "Int64"),
+        "text": np.array(["a", " b", None, "c"], object)[index % 4],
+        "category": pd.Categorical.from_codes(index % 4 - 1, ["z", "y", "x"]),
+        "whole": pd.Categorical(index % 3 * 10),
+        "fraction": pd.Categorical((index % 3 / 10).astype(np.float32)),
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(index, "D"),
+        7: 2**40 + index,
+    })  # fmt: skip
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(3), [0, 4, 5, 6, 9]], ids=str)
+def test_pandas_shortcuts_read_what_any_table_does(columns):
+    table = mixed_table(40).iloc[:, columns]
+    schema = learn_features(table[:3], None, None)[1]  # so that some categories are new
+    expected = match_table(as_table(table), schema)
+    for own in (table, table.iloc[:, ::-1], table.assign(spare="unused")):
+        assert_array_equal(match_features(own, schema), expected)
+        assert_array_equal(match_features(own[:6], schema), expected[:6])
+    for row in range(4):
+        assert_array_equal(match_features(table[row : row + 1], schema), expected[row : row + 1])
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_pandas_shortcuts_refuse_what_any_table_does(rows):
+    table = mixed_table(41)[["narrow", "text"]]
+    schema, table = learn_features(table, None, None)[1], table[:rows]
+    for wrong, message in [
+        (table.assign(narrow="wide"), "held numbers in training"),
+        (table.assign(text=3), "held categories such as"),
+        (table[["text"]], "lacks the training columns"),
+        (table[["text", "text", "narrow"]], "the same name"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            match_features(wrong, schema)

@@ -37,12 +37,17 @@ def _unset(flag: Any) -> Iterator[None]:
         flag.set_local(previous)
 
 
+def is_watched() -> bool:
+    """Whether JAX raises on NaN or on infinity."""
+    return bool(jax.debug_nans.value or jax.debug_infs.value)
+
+
 def allows_nan[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Hide a function from `jax.debug_nans` and `debug_infs`: its results use both as markers."""
 
     @functools.wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-        if not (jax.debug_nans.value or jax.debug_infs.value):
+        if not is_watched():
             return function(*arguments, **keywords)
         with _unset(jax.debug_nans), _unset(jax.debug_infs):
             return function(*arguments, **keywords)

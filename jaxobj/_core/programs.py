@@ -18,7 +18,10 @@ _caches: list[Any] = []
 def program(
     function: Callable[..., object] | None = None, /, *, most: int = LARGE, **options: Any
 ) -> Any:
-    """Each shape of the arguments gets its own `jit`, and only the `most` used last are kept."""
+    """Each shape of the arguments gets its own `jit`, and only the `most` used last are kept.
+
+    `chosen_for(*arguments)` gives that `jit`. Hold it only by a weak reference.
+    """
     if function is None:
         return functools.partial(program, most=most, **options)
 
@@ -33,13 +36,16 @@ def program(
 
         return jax.jit(own, **options)
 
+    def chosen_for(*arguments: object, **keywords: object) -> Any:
+        leaves, structure = jax.tree_util.tree_flatten((arguments, keywords))
+        return compiled(structure, *[x.shape if hasattr(x, "dtype") else _kind(x) for x in leaves])
+
     @functools.wraps(function)
     def call(*arguments: object, **keywords: object) -> object:
-        leaves, structure = jax.tree_util.tree_flatten((arguments, keywords))
-        shapes = [x.shape if hasattr(x, "dtype") else _kind(x) for x in leaves]
-        return compiled(structure, *shapes)(*arguments, **keywords)
+        return chosen_for(*arguments, **keywords)(*arguments, **keywords)
 
     _caches.append(compiled)
+    vars(call)["chosen_for"] = chosen_for
     return call
 
 

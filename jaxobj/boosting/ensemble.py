@@ -1,10 +1,9 @@
 """Trees that add up to a margin: all of a model but its file and its export."""
 
 import dataclasses
-import functools
 import math
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -13,25 +12,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import constant, floats, member_index, whole_number
-from jaxobj._core.identity import identified
+from jaxobj._core.arrays import member_index
 from jaxobj._core.process import allows_nan, refuse_forked_child
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
 from jaxobj._core.types import Numbers, PyTree, Selection
+from jaxobj.boosting.predictor import Output, Predictor
 from jaxobj.data.binning import BinnedData
-from jaxobj.data.features import as_rows
-from jaxobj.data.rows import Rows, read_offset
 from jaxobj.kernels.sharding import any_mesh
-from jaxobj.objectives.objective import Objective, unwrapped
-from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS
-from jaxobj.trees.contributions import Explainer, to_explain
-from jaxobj.trees.predict import Batch, predict_rows
-from jaxobj.trees.tree import Tree, to_walk
+from jaxobj.trees.tree import Tree
 
-# What prediction needs of a model: its objective, intercept, trees, status and number of rounds.
-type _Parts[T] = tuple[RowLoss | None, Array, T, Status, Array]
+_predictors: "weakref.WeakKeyDictionary[Ensemble, dict[Output, Predictor]]"
+_predictors = weakref.WeakKeyDictionary()
 
 
 @pytree
@@ -78,7 +72,7 @@ class Ensemble:
         rounds: ArrayLike | None = None,
     ) -> Array:
         """The prediction before the link, from the first `rounds` trees (by default all)."""
-        return self._predict(_margin, X, offset, rounds)
+        return self._predict("margin", X, offset, rounds)
 
     def predict(
         self,
@@ -93,7 +87,7 @@ class Ensemble:
                 "This model has a custom link, which a file cannot hold. Pass `objective=` to "
                 "`load`, or call `margin`."
             )
-        return self._predict(_prediction if self.has_link else _margin, X, offset, rounds)
+        return self._predict("prediction" if self.has_link else "margin", X, offset, rounds)
 
     def contributions(
         self,
@@ -107,7 +101,7 @@ class Ensemble:
         The shape is `[rows, features + 1]`, or `[rows, outputs, features + 1]`. The bias is the
         mean margin, weighted by the trees' `cover`, plus the row's `offset`.
         """
-        return self._predict(_contributions, X, offset, rounds)
+        return self._predict("contributions", X, offset, rounds)
 
     def leaves(self, X: Numbers | BinnedData) -> Array:
         """`[rows, trees]`: the leaf that each row reaches, as an index into each tree's nodes.
@@ -170,56 +164,17 @@ class Ensemble:
                 f"`trees.by_output`; and not {self.trees.value.shape}."
             )
 
+    def _predict(self, output: Output, *arguments: Any) -> Any:
+        """Preparing takes longer than predicting a row, so it is done once where it can be."""
+        if predictor := _predictors.get(self, {}).get(output):
+            return predictor(*arguments)
+        return self._prepare_and_predict(output, *arguments)
+
     @any_mesh
-    def _predict[T](
-        self,
-        function: Callable[[_Parts[Any], Batch], T],
-        X: Numbers | BinnedData,
-        offset: Numbers | None,
-        rounds: ArrayLike | None,
-    ) -> T:
-        explains = function is _contributions
-        self.require_single("contributions" if explains else "predict")
-        if isinstance(rounds, jax.Array):
-            rounds = jnp.minimum(rounds, self.rounds)  # spare trees follow
-        else:
-            wanted = whole_number(
-                self.rounds if rounds is None else rounds, "rounds", 0, len(self.history.train)
-            )
-            rounds = constant(min(wanted, self.rounds), np.int32)
-        reader, (X, is_one_row) = None, as_rows(X, self.trees.schema)
-        if offset is not None:
-            offset = floats(offset, "offset")[None] if is_one_row else offset
-            reader = functools.partial(
-                read_offset, offset, reference="X", shape=self.intercept.shape
-            )
-        objective = None
-        if function is _prediction and self.objective:
-            objective = identified(unwrapped(self.objective), _use_link, self.intercept)
-        trees = (to_explain if explains else to_walk)(self.trees)
-        owner = (objective, self.intercept, trees, self.status, rounds)
-        shape = (*self.intercept.shape, len(self.trees.schema) if explains else 1)
-        found = predict_rows(function, owner, X, reader, self.trees, shape)
-        return jax.tree.map(lambda x: x[0], found) if is_one_row else found
-
-
-def _margin(owner: _Parts[Tree], batch: Batch) -> Array:
-    _, intercept, trees, status, rounds = owner
-    margin = Rows(None, offset=batch.offset).margin
-    return margin(status.poison(intercept), batch.walk(trees, rounds))
-
-
-def _use_link(objective: RowLoss, margin: Array) -> PyTree:
-    return objective.prediction(margin[None])
-
-
-def _prediction(owner: Any, batch: Batch) -> PyTree:
-    return owner[0].prediction(_margin(owner, batch))
-
-
-def _contributions(owner: _Parts[Explainer], batch: Batch) -> Array:
-    _, intercept, explainer, status, rounds = owner
-    bias = Rows(None, offset=batch.offset).margin(
-        status.poison(intercept), explainer.mean(rounds)[None]
-    )
-    return explainer.contributions(batch, rounds, bias)
+    def _prepare_and_predict(self, output: Output, *arguments: Any) -> Any:
+        self.require_single("contributions" if output == "contributions" else "predict")
+        parts = self.objective, self.intercept, self.trees, self.status, len(self.history.train)
+        predictor = Predictor(output, *parts)
+        if predictor.can_be_kept:
+            _predictors.setdefault(self, {})[output] = predictor
+        return predictor(*arguments)

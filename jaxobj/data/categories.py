@@ -91,7 +91,12 @@ def _number_code(name: str, value: object, levels: Levels, exact: int | None) ->
 
 def _find_codes(name: str, values: list[object], levels: Levels, kind: Kind) -> list[int | None]:
     code_of = _codes_by_key(levels, kind)
-    codes = [code_of.get(_key(_level(value, kind), kind)) for value in values]
+    codes = [
+        code_of[value]
+        if type(value) is str and value in code_of  # a key is its own key
+        else code_of.get(_key(_level(value, kind), kind))
+        for value in values
+    ]
     if kind == "number":
         codes = [_number_code(name, v, levels, code) for v, code in zip(values, codes, strict=True)]
     if None in codes and levels:

@@ -1,7 +1,10 @@
 """Reading `X`, whatever form it comes in, as a matrix with a schema."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import numpy as np
@@ -19,6 +22,11 @@ if TYPE_CHECKING:
 _SAMPLE_ROWS = 2048
 
 
+@dataclasses.dataclass(frozen=True)
+class _PandasRow:
+    series: Any
+
+
 def _table(X: object) -> "Table | None":
     if isinstance(X, np.ndarray | jax.Array | list | tuple):
         return None
@@ -31,6 +39,14 @@ def _table(X: object) -> "Table | None":
         from jaxobj.data.tables import as_table
 
     return as_table(X)
+
+
+@functools.cache
+def _pandas_reader() -> Callable[[Any, Schema], np.ndarray]:
+    with uninterrupted():
+        from jaxobj.data.frames import match_pandas
+
+    return match_pandas
 
 
 def _array_kind(X: object) -> Kind:
@@ -128,12 +144,23 @@ def as_rows(X: Any, schema: Schema) -> tuple[Any, bool]:
     if not (is_flat_list or getattr(X, "ndim", None) == 1) or len(X) != len(schema):
         return X, False
     if schema.names and hasattr(X, "infer_objects"):  # a pandas row, whose index names the columns
-        return X.to_frame().T.infer_objects(), True
+        return _PandasRow(X), True
     return (X if isinstance(X, np.ndarray) else numbers(X, "X"))[None], True
+
+
+def is_ready(X: object, schema: Schema) -> TypeGuard[np.ndarray]:
+    """Whether it is one or more rows in NumPy that `match_features` would leave as they are."""
+    if type(X) is not np.ndarray or X.dtype.kind != "f":
+        return False
+    return X.shape[1:] == (len(schema),) and len(X) > 0 and schema.holds_only_numbers
 
 
 def match_features(X: Numbers, schema: Schema) -> EitherArray:
     """New values, in the training data's column order."""
+    if isinstance(X, _PandasRow) or type(X) is getattr(
+        sys.modules.get("pandas"), "DataFrame", None
+    ):
+        return _pandas_reader()(X.series if isinstance(X, _PandasRow) else X, schema)
     if (table := _table(X)) is not None:
         from jaxobj.data.tables import match_table
 

@@ -1,6 +1,7 @@
 """What is remembered about the columns, so that new rows are read the same way."""
 
 import dataclasses
+import functools
 from typing import Any, overload
 
 import numpy as np
@@ -36,6 +37,14 @@ class Schema:
 
     def kind(self, feature: int) -> Kind:
         return "unknown" if self.kinds is None else self.kinds[feature]
+
+    def holds_numbers(self, feature: int) -> bool:
+        """Whether a new column of numbers can be taken as it is."""
+        return self.levels[feature] is None and self.kind(feature) in ("number", "unknown")
+
+    @functools.cached_property
+    def holds_only_numbers(self) -> bool:
+        return all(map(self.holds_numbers, range(len(self))))
 
     def agrees_with(self, other: "Schema") -> bool:
         """Whether the two are equal, so far as their kinds are known."""

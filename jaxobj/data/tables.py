@@ -1,6 +1,7 @@
 """pandas, Polars and PyArrow tables as a matrix of numbers."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -32,16 +33,16 @@ def as_table(X: object, name: str = "X") -> Table | None:
     return table if isinstance(table, nw.DataFrame) else None
 
 
-def _matrix(columns: list[np.ndarray]) -> np.ndarray:
+def as_matrix(columns: list[np.ndarray]) -> np.ndarray:
     return np.stack(columns, dtype=np.result_type(np.float32, *{c.dtype for c in columns})).T
 
 
-def _names(table: Table) -> tuple[str, ...]:
-    if not table.columns:
+def _names(columns: Sequence[object]) -> tuple[str, ...]:
+    if not columns:
         raise ValueError("`X` has no columns.")
-    names = tuple(map(str, table.columns))
+    names = tuple(map(str, columns))
     if len(set(names)) < len(names):
-        raise ValueError(f"Two columns of `X` have the same name as text: {list(table.columns)}.")
+        raise ValueError(f"Two columns of `X` have the same name as text: {list(columns)}.")
     return names
 
 
@@ -70,7 +71,7 @@ def _are_dates(parsed: list[object]) -> bool:
 
 def learn_table(table: Table, categorical: Columns | None) -> tuple[np.ndarray, Schema]:
     """A training table's values and schema."""
-    names = _names(table)
+    names = _names(table.columns)
     declared = declared_categorical(categorical, names, len(names))
     learned = [
         _learn_column(in_common_type(column), position in declared)
@@ -78,19 +79,24 @@ def learn_table(table: Table, categorical: Columns | None) -> tuple[np.ndarray, 
     ]
     columns, levels, kinds = zip(*learned, strict=True)
     is_categorical = tuple(own is not None for own in levels)
-    return _matrix(list(columns)), Schema(names, is_categorical, levels, (0,) * len(names), kinds)
+    return as_matrix(list(columns)), Schema(names, is_categorical, levels, (0,) * len(names), kinds)
+
+
+def matching_positions(columns: Sequence[object], schema: Schema) -> Sequence[int]:
+    """Where each feature is, among columns with these names."""
+    if schema.names is None and len(columns) != len(schema):
+        raise ValueError(f"`X` has {len(columns)} columns, but training had {len(schema)}.")
+    if schema.names is None or tuple(columns) == schema.names:
+        return range(len(schema))
+    by_name = {name: position for position, name in enumerate(_names(columns))}
+    if absent := [name for name in schema.names if name not in by_name]:
+        raise ValueError(f"`X` lacks the training columns {absent}. It has {list(by_name)}.")
+    return [by_name[name] for name in schema.names]
 
 
 def matching_columns(table: Table, schema: Schema) -> list[Series]:
     columns = list(table.iter_columns())
-    if schema.names is not None:
-        by_name = dict(zip(_names(table), columns, strict=True))
-        if absent := [name for name in schema.names if name not in by_name]:
-            raise ValueError(f"`X` lacks the training columns {absent}. It has {list(by_name)}.")
-        columns = [by_name[name] for name in schema.names]
-    elif len(columns) != len(schema):
-        raise ValueError(f"`X` has {len(columns)} columns, but training had {len(schema)}.")
-    return [in_common_type(column) for column in columns]
+    return [in_common_type(columns[at]) for at in matching_positions(table.columns, schema)]
 
 
 def match_column(column: Series, schema: Schema, feature: int) -> np.ndarray:
@@ -104,7 +110,7 @@ def match_column(column: Series, schema: Schema, feature: int) -> np.ndarray:
 def match_table(table: Table, schema: Schema) -> np.ndarray:
     """New rows: columns are matched by name, and categories by value."""
     columns = enumerate(matching_columns(table, schema))
-    return _matrix([match_column(column, schema, feature) for feature, column in columns])
+    return as_matrix([match_column(column, schema, feature) for feature, column in columns])
 
 
 def extend_schema(table: Table, schema: Schema) -> Schema:

@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxobj._core.process import allows_nan, refuse_forked_child
+from jaxobj._core.process import allows_nan, is_watched, refuse_forked_child
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.kernels.base import MeshAxis
@@ -91,6 +91,12 @@ def _retyped(
         own = Mesh(concrete.devices, mesh.axis_names, mesh.axis_types)
         return jax.device_put(array, NamedSharding(own, sharding.spec))
     return array
+
+
+def needs_no_care() -> bool:
+    """Whether a call on NumPy's arrays may do without `any_mesh`. A forked child is refused."""
+    refuse_forked_child()
+    return jax.sharding.get_abstract_mesh().empty and not is_watched()
 
 
 def any_mesh[F: Callable[..., object]](function: F, *, has_markers: bool = True) -> F:

@@ -1,9 +1,9 @@
 """Sending rows through trees, in batches of a few fixed sizes so that little is compiled."""
 
-import functools
 import math
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, overload
+from typing import NamedTuple, Protocol, overload
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,8 @@ from jax import Array
 from jaxobj._core.arrays import constant
 from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced
-from jaxobj._core.types import EitherArray, Numbers
+from jaxobj._core.staging import first_rows, on_host, staged
+from jaxobj._core.types import EitherArray, Numbers, PyTree
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import match_features
 from jaxobj.data.schema import Schema
@@ -96,19 +97,14 @@ class Batch(NamedTuple):
         return walk(self.values, self.rows, self.shards, trees, count, self.is_sound)
 
 
-@program(static_argnames=("function", "shards", "is_sound"), most=SMALL)
-def _apply[S, T](
-    function: Callable[[S, Batch], T],
-    owner: S,
-    values: Array | BinnedData,
-    offset: Array | None,
-    rows: Array,
-    shards: RowShards | None,
-    is_sound: bool,
-) -> T:
+@program(static_argnums=(0, 1, 2), most=SMALL)
+def _apply[T](
+    function: Callable[..., T], shards: RowShards | None, is_sound: bool, owner: PyTree,
+    values: Array | BinnedData, offset: Array | None, rows: Array, *more: Array,
+) -> T:  # fmt: skip
     if isinstance(values, BinnedData):
         values = values.values()
-    return function(owner, Batch(values, offset, rows, shards, is_sound))
+    return function(owner, Batch(values, offset, rows, shards, is_sound), *more)
 
 
 def _require_same_bins(data: BinnedData, trees: Trees) -> None:
@@ -137,56 +133,59 @@ def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> EitherArray |
     return match_features(X, trees.schema)
 
 
-def predict_rows[S, T](
-    function: Callable[[S, Batch], T],
-    owner: S,
-    X: Numbers | BinnedData,
-    offset: Any,
-    trees: Trees,
-    stack: tuple[int, ...] = (),
-) -> T:
-    """`function(owner, batch)` for all the rows of `X`.
+class RowProgram[T]:
+    """`function(owner, batch, *more)` for any rows. Kept, it makes later calls cheaper.
 
-    `offset` is None, or a function that reads the offsets given the number of rows. `stack` is
-    the shape of one row's result, if that is large. The caller has checked known `trees`.
+    Known `trees` must have been checked. `shape` is that of one row's result, if it is large.
     """
-    values = read_rows_to_predict(X, trees)
-    rows, schema = len(values), trees.schema
-    offset = offset and offset(rows)
-    apply: Callable[..., T]
-    apply = functools.partial(_apply, function, owner, is_sound=not is_traced(trees))
-    if isinstance(values, BinnedData):
-        offset, shards = with_rows_on(values.shards, offset), values.shards
-        return apply(values.anonymous(), offset, constant(rows, np.int32), shards)
-    shards = row_shards(values)
-    is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
-    if rows <= 1 or is_far or is_traced(values, offset, owner):
-        values, offset = with_rows_on(shards, (schema.to_working(values), offset))
-        return apply(values, offset, constant(rows, np.int32), shards)
 
-    values, offset = jax.device_get((values, offset))
-    cells = max(len(schema), math.prod(stack))
-    size = min(max(1, _BATCH_CELLS // cells), 8 ** -(-(rows - 1).bit_length() // 3))
-    results = []
-    for start in range(0, rows, size):
-        count = min(size, rows - start)
-        batch = (
-            schema.to_working(values[start : start + size]),
-            jax.tree.map(lambda x, s=start: x[s : s + size], offset),
-        )
-        batch = jax.device_put(jax.tree.map(lambda x: _padded(x, size), batch))
-        results.append(apply(*batch, constant(count, np.int32), None))
-        jax.block_until_ready(results[-2:-1])  # at most two batches are held at a time
-    if is_traced(results):
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:rows], *results)
-    return jax.device_put(
-        jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *jax.device_get(results))
-    )
+    def __init__(
+        self, function: Callable[..., T], owner: PyTree, trees: Trees, shape: tuple[int, ...]
+    ) -> None:
+        self.function, self.owner, self.trees = function, owner, trees
+        self.schema = trees.schema
+        self.is_sound, self.is_traced = not is_traced(trees), is_traced(owner)
+        self.most_rows = max(1, _BATCH_CELLS // max(len(trees.schema), math.prod(shape)))
+        self.programs = weakref.WeakValueDictionary[tuple[int, bool], Callable[..., T]]()
 
+    def __call__(
+        self, X: Numbers | BinnedData, read_offset: Callable[[int], Array | None] | None,
+        *more: Array,
+    ) -> T:  # fmt: skip
+        """`read_offset` is given the number of rows."""
+        values = read_rows_to_predict(X, self.trees)
+        rows = len(values)
+        offset = read_offset(rows) if read_offset else None
+        if isinstance(values, BinnedData):
+            offset, shards = with_rows_on(values.shards, offset), values.shards
+            values = values.anonymous()
+        else:
+            shards = row_shards(values) if isinstance(values, jax.Array) else None
+            is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
+            if rows and not (is_far or self.is_traced or is_traced(values, offset, more)):
+                return self.in_batches(
+                    on_host(values), None if offset is None else on_host(offset), *more
+                )
+            values, offset = with_rows_on(shards, (self.schema.to_working(values), offset))
+        fixed = self.function, shards, self.is_sound, self.owner
+        found: T = _apply(*fixed, values, offset, constant(rows, np.int32), *more)
+        return found
 
-def _padded(array: np.ndarray, size: int) -> np.ndarray:
-    if len(array) == size:
-        return array
-    padded = np.zeros((size, *array.shape[1:]), array.dtype)
-    padded[: len(array)] = array
-    return padded
+    def in_batches(self, values: np.ndarray, offset: np.ndarray | None, *more: Array) -> T:
+        """For one or more rows that have been read, where nothing is traced."""
+        rows, results = len(values), list[T]()
+        size = min(self.most_rows, 8 ** -(-(rows - 1).bit_length() // 3))
+        for start in range(0, rows, size):
+            arguments = (
+                self.function, None, self.is_sound, self.owner,
+                staged(self.schema.from_origins(values[start : start + size]), size),
+                None if offset is None else staged(offset[start : start + size], size),
+                constant(min(size, rows - start), np.int32), *more,
+            )  # fmt: skip
+            if (chosen := self.programs.get(key := (size, offset is None))) is None:
+                chosen = self.programs[key] = _apply.chosen_for(*arguments)
+            with jax.transfer_guard_host_to_device("allow"):  # as `device_put` does, but sooner
+                results.append(chosen(*arguments))
+            if start:
+                jax.block_until_ready(results[-2])  # at most two batches are held at a time
+        return results[0] if rows == size else first_rows(results, rows)

@@ -24,7 +24,7 @@ from jaxobj.kernels.base import Forest
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import read_stats
-from jaxobj.trees.predict import Batch, predict_rows
+from jaxobj.trees.predict import Batch, RowProgram
 from jaxobj.trees.soundness import deepest, require_forms, require_sound
 from jaxobj.trees.sums import refitted
 
@@ -97,7 +97,7 @@ class Tree:
         self.check()
         stack, (X, is_one_row) = self.left.shape[:-1], as_rows(X, self.schema)
         apart = dataclasses.replace(self.anonymous(), by_output=False)
-        found = predict_rows(function, apart, X, None, self, stack)
+        found = RowProgram(function, apart, self, stack)(X, None)
         if is_one_row:
             return found[0]
         return jnp.moveaxis(found, 0, len(stack)) if stack else found
@@ -152,7 +152,8 @@ class Tree:
     def forest(self) -> Forest:
         """One tree or a stack of them, as kernels walk them."""
         forest = Forest(*(self.in_one_stack(getattr(self, name)) for name in Forest._fields))
-        return forest._replace(value=jnp.atleast_3d(forest.value))
+        outputs = math.prod(forest.value.shape[2:])  # XLA would copy for `atleast_3d`
+        return forest._replace(value=forest.value.reshape(*forest.left.shape, outputs))
 
     def in_one_stack(self, field: Array) -> Array:
         """A field as `[trees, nodes, ...]`, whatever the stacked axes."""
@@ -229,12 +230,17 @@ def with_spare_trees(trees: Tree, least_bytes: int = 0) -> Tree:
     return padded(trees.anonymous(), 2 ** (max(count, least) - 1).bit_length())
 
 
+def is_settled(trees: Tree) -> bool:
+    """Whether they are checked, and cannot change."""
+    return trees in _checked
+
+
 def once_for_each[T](function: Callable[[Tree], T]) -> Callable[[Tree], T]:
-    """Keep its result for as long as the trees live, if they are checked and cannot change."""
+    """Keep its result for as long as the trees live, if they are settled."""
     kept = weakref.WeakKeyDictionary[Tree, T]()
 
     def call(trees: Tree) -> T:
-        if trees not in _checked:
+        if not is_settled(trees):
             return function(trees)
         if trees not in kept:
             with jax.core.eval_context():

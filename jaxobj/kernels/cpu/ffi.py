@@ -10,14 +10,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from llvmlite import binding
 
 from jaxobj._core.process import uninterrupted
 from jaxobj._core.types import PyTree
+from jaxobj.kernels.base import Index
 from jaxobj.kernels.cpu import ffi_layout, machine_code
+from jaxobj.kernels.cpu.operands import CONTROL_TASKS
 
 _TARGET = "jaxobj_loop"
 _HUGE_PAGE = 2**21
@@ -65,7 +69,7 @@ def _register_loop(loop: str, operands: PyTree) -> int:
 
 def launch(
     loop: str,
-    tasks: int,
+    tasks: Index,
     inputs: Sequence[PyTree],
     *,
     updates: Sequence[PyTree] = (),
@@ -83,6 +87,8 @@ def launch(
     aliases = {1 + len(read) + i: i for i in range(len(changed))}
     size = results[0].size * results[0].dtype.itemsize
     is_huge = sys.platform == "linux" and not changed and size >= 2 * _HUGE_PAGE
-    control = np.array([key, tasks, len(read), size * is_huge], np.int64)
+    control: Any = np.array([key, 0, len(read), size * is_huge], np.int64)
+    place = np.arange(len(control)) == CONTROL_TASKS
+    control = (np if isinstance(tasks, int) else jnp).where(place, tasks, control)
     call = jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)
     return jax.tree.unflatten(structure, call(control, *read, *changed))

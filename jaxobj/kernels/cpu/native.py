@@ -44,6 +44,7 @@ from jaxobj.kernels.shapley import points_for, rules_up_to
 from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
+_USUAL_DEPTH = 16  # few rows go further, however deep a tree may be
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
 
 
@@ -110,10 +111,14 @@ class NativeKernel(CpuKernel):
     def forest_sum_in_turns(
         self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int, turns: int
     ) -> Array:
+        trees, steps = jnp.minimum(trees, len(forest.left)), min(depth, _USUAL_DEPTH)
+        most = tasks_for(len(values) * len(forest.left) * steps // 4)
+        # Most of the rows may be padding, so the tasks are counted once that is known.
+        wanted = jnp.asarray(rows, jnp.int64) * trees * steps // (4 * _STEPS_PER_TASK)
         return launch(
             "forest.sum_forest",
-            min(len(values), tasks_for(len(values) * len(forest.left) * depth // 4)),
-            [_integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, forest],
+            1 if most == 1 else jnp.clip(wanted, 1, most),
+            [_integers(trees, depth, rows), values, forest],
             outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
         )[0]
 

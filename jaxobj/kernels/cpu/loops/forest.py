@@ -15,7 +15,7 @@ from jaxobj.kernels.cpu.loops.packs import add_pack, load
 from jaxobj.kernels.cpu.operands import WIDTH
 
 _WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
-_KEYED_TOGETHER, _LEAST_KEYED_ROWS = 512, 16
+_KEYED_TOGETHER, _LEAST_KEYED_ROWS = 512, 8
 
 
 @register_jitable
@@ -100,7 +100,7 @@ def _sum_plainly(heap: Any, forest: Any, trees: int, depth: int, values: Any, to
 
 @inner
 def _sum_by_keys(heap: Any, forest: Any, trees: int, depth: int, values: Any, total: Any) -> None:
-    keyed, leaves = key_forest(heap, forest, trees, depth, values, _KEYED_TOGETHER), forest.value
+    keyed, leaves = key_forest(heap, forest, trees, values, _KEYED_TOGETHER), forest.value
     size, turns = len(keyed.gathered), total.shape[1] // leaves.shape[2]
     tops = find_tops(heap, keyed)
     at = empty(heap, (size,), keyed.keys.dtype)
@@ -110,7 +110,7 @@ def _sum_by_keys(heap: Any, forest: Any, trees: int, depth: int, values: Any, to
         key_rows(keyed, block)
         clear(sums)
         for t in range(trees):
-            find_leaves(keyed, tops, t, len(block), at)
+            find_leaves(keyed, tops, t, depth, len(block), at)
             _add_leaves(leaves[t], at, len(block), from_entry(sums[t % turns], 0))
         _copy_out(sums, total[start : start + size])
 
@@ -124,7 +124,7 @@ def sum_forest(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     if task == 0:
         clear(total[sizes[2] :])
     # Keys cost a pass over the nodes, and one over the columns, which many walks must repay.
-    has_many_rows = last - first >= _LEAST_KEYED_ROWS + nodes // 16
+    has_many_rows = last - first >= _LEAST_KEYED_ROWS + nodes // 32
     if has_many_rows and trees * depth >= min(values.shape[1], 256) and trees > 1:
         _sum_by_keys(heap, forest, trees, depth, values[first:last], total[first:last])
     else:

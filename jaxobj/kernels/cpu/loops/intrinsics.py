@@ -81,6 +81,17 @@ def bits_in_order(_: Any, value: Any) -> Any:
 
 
 @intrinsic
+def keep_apart(_: Any) -> Any:
+    """Never inline the function that calls this, so that its loop has all the registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")  # a `small` caller passes that on
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
+
+
+@intrinsic
 def key_type(_: Any, array: Any) -> Any:
     """The dtype that `bits_in_order` gives for an array's entries."""
     kind = types.DType(types.Integer.from_bitwidth(array.dtype.bitwidth, signed=False))

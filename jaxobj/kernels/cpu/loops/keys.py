@@ -28,10 +28,9 @@ class Keyed(NamedTuple):
     threshold: Any
     left: Any
     bits: Any  # the forest's `left_categories`
-    depth: Any  # [trees]
     has_categories: Any  # [trees]
     features: Any  # those that some split reads
-    columns: Any  # [all features, READINGS]; 0 for one that no split needs
+    places: Any  # [all features, READINGS]: each column's; 0 for one that no split needs
     keys: Any  # [columns, rows]
     gathered: Any  # [rows]: one feature's values
 
@@ -43,49 +42,53 @@ def _key(value: Any, if_missing: int) -> Any:
 
 
 @inner
-def key_forest(heap: Any, forest: Any, trees: int, depth: int, values: Any, most: int) -> Keyed:
-    """The first `trees`, cut off at `depth`, with room for at `most` so many rows of `values`."""
+def _key_nodes(forest: Any, t: int, like: Any, needs: Any, thresholds: Any) -> bool:
+    """One tree's thresholds, and which of `places` each node `needs`. Is any split categorical?"""
+    has_sets, any_set = forest.left_categories.shape[2] > 0, False
+    feature, left, threshold = forest.feature[t], forest.left[t], forest.threshold[t]
+    missing_left, is_categorical = forest.missing_left[t], forest.is_categorical[t]
+    for node in range(uint64(len(left))):
+        is_leaf = left[node] == np.int32(node)
+        is_set = has_sets & is_categorical[node] & ~is_leaf
+        reading = where(is_set, np.int32(_CATEGORIES), np.int32(not missing_left[node]))
+        needs[node] = where(is_leaf, 0, READINGS * (feature[node] + 1) + reading)
+        key = _key(like.dtype.type(threshold[node]), -1)
+        thresholds[node] = where(is_leaf | is_set, type(key)(is_leaf), key)
+        any_set |= is_set
+    return any_set
+
+
+@inner
+def key_forest(heap: Any, forest: Any, trees: int, values: Any, most: int) -> Keyed:
+    """The first `trees`, with room for at `most` so many rows of `values`."""
     nodes, features = forest.left.shape[1], values.shape[1]
     most_columns = SPARE_COLUMNS + min(READINGS * features, trees * nodes)
     rows = max(1, min(len(values) + LANES - 1, most, _MOST_KEYS // most_columns) // LANES) * LANES
     stride = rows + LANES // 2  # at a power of two, columns would compete for a few cache sets
-    place, left = empty(heap, (trees, nodes), np.uint32), empty(heap, (trees, nodes), np.uint32)
+    place = empty(heap, (trees, nodes), np.uint32)
     threshold = empty(heap, (trees, nodes), key_type(values))
-    depths, has_categories = empty(heap, (trees,), np.int64), empty(heap, (trees,), np.bool_)
-    columns, used = empty(heap, (features, READINGS), np.uint32), empty(heap, (features,), np.int64)
-    level = empty(heap, (nodes,), np.int32)  # from 1 at the root; 0 where no row can be
-    clear(columns)
-    column_count, used_count = SPARE_COLUMNS, 0
-    for t in range(uint64(trees)):
-        clear(level)
-        level[0], deepest, any_categories = 1, 0, False
+    has_categories, used = empty(heap, (trees,), np.bool_), empty(heap, (features,), np.int64)
+    places = empty(heap, (1 + features, READINGS), np.uint32)  # the leaves' come first
+    clear(places)
+    flat, columns, used_count = from_entry(places, 0), SPARE_COLUMNS, 0
+    for t in range(trees):
+        own = place[t]
+        has_categories[t] = _key_nodes(forest, t, values, own, threshold[t])
         for node in range(uint64(nodes)):
-            child, own_level = uint64(forest.left[t, node]), level[node]
-            if child == node or not 0 < own_level <= depth:
-                place[t, node], threshold[t, node], left[t, node] = 0, 1, node
-                continue
-            for each in (child, child + uint64(1)):
-                level[each] = max(level[each], own_level + 1)
-            is_set = forest.left_categories.shape[2] > 0 and forest.is_categorical[t, node]
-            reading = uint64(_CATEGORIES if is_set else not forest.missing_left[t, node])
-            own = from_entry(columns, READINGS * forest.feature[t, node])
-            if not own[reading]:
-                if not own[_MISSING_LEFT] | own[_MISSING_RIGHT] | own[_CATEGORIES]:
-                    used[used_count] = forest.feature[t, node]
+            need = own[node]
+            if flat[need] < np.uint32(need != 0):  # the first split to need it
+                feature = need // READINGS
+                if not places[feature, 0] | places[feature, 1] | places[feature, 2]:
+                    used[used_count] = feature - 1
                     used_count += 1
-                own[reading] = column_count
-                column_count += 1
-            place[t, node], left[t, node] = own[reading] * stride, child
-            key = _key(values.dtype.type(forest.threshold[t, node]), -1)
-            threshold[t, node] = where(is_set, type(key)(0), key)
-            deepest, any_categories = max(deepest, own_level), any_categories | is_set
-        depths[t], has_categories[t] = deepest, any_categories
-    keys = empty(heap, (column_count, stride), key_type(values))
-    gathered = empty(heap, (rows,), values.dtype)
+                flat[need] = columns * stride
+                columns += 1
+            own[node] = flat[need]
+    keys = empty(heap, (columns, stride), key_type(values))
     clear(keys)
     return Keyed(
-        place, threshold, left, forest.left_categories, depths, has_categories,
-        used[:used_count], columns, keys, gathered,
+        place, threshold, forest.left[:trees], forest.left_categories, has_categories,
+        used[:used_count], places[1:], keys, empty(heap, (rows,), values.dtype),
     )  # fmt: skip
 
 
@@ -97,14 +100,14 @@ def key_rows(keyed: Keyed, block: Any) -> None:
         for row in range(rows):
             gathered[row] = block[row, uint64(feature)]
         for reading in (_MISSING_LEFT, _MISSING_RIGHT):
-            column = keyed.columns[feature, reading]
-            if column:
-                keys = keyed.keys[column]
+            place = keyed.places[feature, reading]
+            if place:
+                keys = from_entry(keyed.keys, place)
                 for row in range(rows):
                     keys[row] = _key(gathered[row], -reading)
-        column = keyed.columns[feature, _CATEGORIES]
-        if column:
-            keys = keyed.keys[column]
+        place = keyed.places[feature, _CATEGORIES]
+        if place:
+            keys = from_entry(keyed.keys, place)
             for row in range(rows):
                 value = gathered[row]
                 code = np.int32(where((value >= 0) & (value < codes), value, type(value)(-1)))

@@ -1,7 +1,7 @@
 """The leaf that each row of a keyed block reaches, found without a branch on any row.
 
 Every row meets every split of the top four levels, in vector registers. That costs less than four
-steps of a walk. Rows then walk on side by side, so that each one's loads overlap the others'.
+steps of a walk. Rows then walk on side by side, so that their loads overlap.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels.cpu.loops.compiling import inner, small
-from jaxobj.kernels.cpu.loops.intrinsics import from_entry
+from jaxobj.kernels.cpu.loops.intrinsics import from_entry, keep_apart
 from jaxobj.kernels.cpu.loops.keys import SPARE_COLUMNS, Keyed, as_comparison, is_outside
 from jaxobj.kernels.cpu.loops.memory import empty, in_registers
 from jaxobj.kernels.cpu.loops.packs import load_lanes, store_lanes
@@ -38,7 +38,7 @@ def find_tops(heap: Any, keyed: Keyed) -> Tops:
         nodes[t, 1] = 0
         for i in range(1, SPARE_COLUMNS):
             left = keyed.left[t, nodes[t, i]]
-            nodes[t, 2 * i], nodes[t, 2 * i + 1] = left, left + (left != nodes[t, i])
+            nodes[t, 2 * i], nodes[t, 2 * i + 1] = left, left + (keyed.place[t, nodes[t, i]] != 0)
     place = empty(heap, (SPARE_COLUMNS,), np.int64)
     return Tops(nodes, place, empty(heap, (SPARE_COLUMNS,), keyed.keys.dtype))
 
@@ -64,7 +64,7 @@ _sweep_top = _sweep(_LEVELS)
 @small
 def _step(keys: Any, tree: Any, node: Any) -> Any:
     place, threshold, left, _, _ = tree
-    return uint64(left[node]) + uint64(keys[place[node]] >= threshold[node])
+    return uint64(np.uint32(left[node])) + uint64(keys[place[node]] >= threshold[node])
 
 
 @small
@@ -73,17 +73,29 @@ def _step_with_categories(keys: Any, tree: Any, node: Any) -> Any:
     key, is_set = keys[place[node]], uint64(threshold[node] == 0)
     # A threshold of 0 sends all right, so those in the set are taken back.
     is_inside = is_set & ~is_outside(from_entry(bits, node * width), key & -is_set)
-    return uint64(left[node]) + uint64(key >= threshold[node]) - is_inside
+    return uint64(np.uint32(left[node])) + uint64(key >= threshold[node]) - is_inside
+
+
+@small
+def _have_arrived(place: Any, at: Any, rows: int) -> bool:
+    row = 0
+    while row < rows and not place[at[row]]:
+        row += 1
+    return row == rows
 
 
 def _walker(step: Callable[..., Any]) -> Callable[..., None]:
     def walk(keys: Any, tree: Any, levels: int, rows: int, at: Any) -> None:
+        keep_apart()
+        place = tree[0]
         if levels <= _FEW_LEVELS:
             for _ in range(levels):
+                if _have_arrived(place, at, rows):
+                    break
                 for row in range(rows):
                     at[row] = step(from_entry(keys, row), tree, uint64(at[row]))
             return
-        nodes, place = in_registers(_ABREAST), tree[0]
+        nodes = in_registers(_ABREAST)
         for first in range(0, rows, _ABREAST):
             for lane in range(_ABREAST):
                 nodes[lane] = at[first + lane]
@@ -105,7 +117,7 @@ _walk, _walk_with_categories = _walker(_step), _walker(_step_with_categories)
 
 
 @small
-def find_leaves(keyed: Keyed, tops: Tops, t: int, rows: int, at: Any) -> None:
+def find_leaves(keyed: Keyed, tops: Tops, t: int, depth: int, rows: int, at: Any) -> None:
     """Fill `at` with the rows' leaves in tree `t`."""
     nodes, keys = from_entry(tops.nodes[t], 0), from_entry(keyed.keys, 0)
     place, threshold = from_entry(tops.place, 0), from_entry(tops.threshold, 0)
@@ -113,7 +125,7 @@ def find_leaves(keyed: Keyed, tops: Tops, t: int, rows: int, at: Any) -> None:
         place[i], threshold[i] = as_comparison(keyed, t, nodes[i], i, 0, rows)
     for row in range(0, rows, LANES):
         store_lanes(at, row, _sweep_top(from_entry(keys, row), place, threshold, nodes, 1))
-    levels = keyed.depth[t] - _LEVELS
+    levels = depth - _LEVELS
     if levels <= 0:
         return
     tree = (

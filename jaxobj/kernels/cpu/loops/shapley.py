@@ -151,9 +151,9 @@ def _copy_out(keyed: Keyed, sums: Any, total: Any) -> None:
     for output in range(uint64(len(sums))):
         for feature in keyed.features:
             for reading in range(READINGS):
-                column = keyed.columns[feature, reading]
-                own = sums[output, column]
-                for row in range(uint64(len(total) if column else 0)):
+                place = keyed.places[feature, reading]
+                own = from_entry(sums[output], place)
+                for row in range(uint64(len(total) if place else 0)):
                     total[row, output, uint64(feature)] += own[row]
 
 
@@ -168,7 +168,7 @@ def explain_forest(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     if first == last:
         return
     most = min(_MOST_ROWS, _MOST_SUMS // (outputs * values.shape[1]))
-    keyed = key_forest(heap, forest, trees, sizes[1], values[first:last], most)
+    keyed = key_forest(heap, forest, trees, values[first:last], most)
     slots, most_points, dtype = 2 * min(sizes[1], nodes) + 2, len(rules), total.dtype
     tour = _Tour(
         empty(heap, (nodes,), np.int64), empty(heap, (slots + 2,), np.int64),

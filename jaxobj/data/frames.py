@@ -1,0 +1,73 @@
+"""New rows from pandas, by shortcuts for the usual columns. They give what `tables.py` would.
+
+Reading one column through narwhals takes about as long as predicting a row.
+"""
+
+import contextlib
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxobj.data.categories import encode
+from jaxobj.data.columns import in_common_type
+from jaxobj.data.schema import Schema
+from jaxobj.data.tables import as_matrix, match_column, matching_positions
+
+_FEW_ROWS = 16  # up to here, Python objects are quicker to get than columns
+_WHOLE = {bool, int, *(np.dtype(code).type for code in "?" + np.typecodes["AllInteger"])}
+_NUMBERS, _LABELS = _WHOLE | {float, np.float32, np.float64}, _WHOLE | {str}
+
+
+def match_pandas(X: Any, schema: Schema) -> np.ndarray:
+    """Like `match_table`, for a `DataFrame`, or a `Series` that is one row."""
+    positions = matching_positions((X.index if X.ndim == 1 else X.columns).tolist(), schema)
+    columns: list[Any] = [None] * len(schema)
+    if cells := _cells(X):
+        columns = [_from_cells(cells[at], schema, feature) for feature, at in enumerate(positions)]
+        if not any(column is None for column in columns):
+            return np.array(columns, np.float64).T
+    elif X.shape[1:] == (len(schema),) and schema.holds_only_numbers:
+        types = set(X.dtypes.tolist())
+        if all(map(_is_plain, types)):
+            values: np.ndarray = X.to_numpy(np.result_type(np.float32, *types))
+            return values if isinstance(positions, range) else values[:, positions]
+    X = X.to_frame().T.infer_objects() if X.ndim == 1 else X
+    return as_matrix([
+        _from_series(X[X.columns[at]], schema, feature) if own is None else np.array(own, float)
+        for feature, (at, own) in enumerate(zip(positions, columns, strict=True))
+    ])  # fmt: skip
+
+
+def _cells(X: Any) -> list[list[Any]] | None:
+    """Each column's values, if there are few rows."""
+    with contextlib.suppress(NotImplementedError):  # for some of Arrow's types
+        if X.ndim == 1 or len(X) == 1:
+            return [[cell] for cell in (X if X.ndim == 1 else X.iloc[0]).tolist()]
+        if 0 < len(X) <= _FEW_ROWS:
+            return list(X.to_numpy(object).T.tolist())
+    return None
+
+
+def _is_plain(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
+def _from_cells(cells: list[Any], schema: Schema, feature: int) -> Any:
+    """None if the values alone do not settle it, as where a float may have been a float32."""
+    if (levels := schema.levels[feature]) is None:
+        is_plain = schema.holds_numbers(feature) and _NUMBERS.issuperset(map(type, cells))
+        return cells if is_plain else None
+    is_gap = [cell is None or (type(cell) is float and cell != cell) for cell in cells]
+    labels = [cell for cell, gap in zip(cells, is_gap, strict=True) if not gap]
+    if not _LABELS.issuperset(map(type, labels)):
+        return None
+    places = iter(range(len(labels)))
+    codes = np.array([-1 if gap else next(places) for gap in is_gap])
+    return encode(schema.label(feature), codes, labels, levels, schema.kind(feature))
+
+
+def _from_series(series: Any, schema: Schema, feature: int) -> np.ndarray:
+    if schema.holds_numbers(feature) and _is_plain(series.dtype):
+        return np.asarray(series.array)
+    return match_column(in_common_type(nw.from_native(series, series_only=True)), schema, feature)
