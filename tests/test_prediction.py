@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxobj.data.features import learn_features, match_features
-from jaxobj.data.tables import as_table, match_table
+from jaxobj.data.tables import as_table, match_column, matching_columns
 
 KINDS = {
     "shallow": dict(leaves=4, depth=3),
@@ -130,15 +132,18 @@ def mixed_table(rows):
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(3), [0, 4, 5, 6, 9]], ids=str)
-def test_pandas_shortcuts_read_what_any_table_does(columns):
+def test_shortcuts_for_tables_read_what_whole_columns_give(columns):
     table = mixed_table(40).iloc[:, columns]
     schema = learn_features(table[:3], None, None)[1]  # so that some categories are new
-    expected = match_table(as_table(table), schema)
+    each = enumerate(matching_columns(as_table(table), schema))
+    expected = np.stack([match_column(column, schema, at) for at, column in each], axis=1)
     for own in (table, table.iloc[:, ::-1], table.assign(spare="unused")):
         assert_array_equal(match_features(own, schema), expected)
         assert_array_equal(match_features(own[:6], schema), expected[:6])
     for row in range(4):
         assert_array_equal(match_features(table[row : row + 1], schema), expected[row : row + 1])
+    for own in (pl.from_pandas(table.rename(columns=str)), pa.table(table.rename(columns=str))):
+        assert_array_equal(match_features(own[:6], schema), expected[:6])
 
 
 @pytest.mark.parametrize("rows", [1, 40])

@@ -162,7 +162,7 @@ def match_features(X: Numbers, schema: Schema) -> EitherArray:
     ):
         return _pandas_reader()(X.series if isinstance(X, _PandasRow) else X, schema)
     if (table := _table(X)) is not None:
-        from jaxobj.data.tables import match_table
+        from jaxobj.data.frames import match_table
 
         return match_table(table, schema)
     if isinstance(X, dict):

@@ -1,4 +1,4 @@
-"""New rows from pandas, by shortcuts for the usual columns. They give what `tables.py` would.
+"""New rows from a table, by shortcuts where they give what `match_column` would.
 
 Reading one column through narwhals takes about as long as predicting a row.
 """
@@ -11,16 +11,28 @@ import numpy as np
 
 from jaxobj.data.categories import encode
 from jaxobj.data.columns import in_common_type
+from jaxobj.data.kinds import TIMES
 from jaxobj.data.schema import Schema
-from jaxobj.data.tables import as_matrix, match_column, matching_positions
+from jaxobj.data.tables import Table, as_matrix, match_column, matching_columns, matching_positions
 
 _FEW_ROWS = 16  # up to here, Python objects are quicker to get than columns
 _WHOLE = {bool, int, *(np.dtype(code).type for code in "?" + np.typecodes["AllInteger"])}
 _NUMBERS, _LABELS = _WHOLE | {float, np.float32, np.float64}, _WHOLE | {str}
 
 
+def match_table(table: Table, schema: Schema) -> np.ndarray:
+    """Columns are matched by name, and categories by value."""
+
+    def read(feature: int, column: nw.Series) -> np.ndarray:
+        has_cells = 0 < len(column) <= _FEW_ROWS and schema.kind(feature) not in TIMES
+        own = _from_cells(column.to_list(), schema, feature) if has_cells else None
+        return match_column(column, schema, feature) if own is None else np.array(own, float)
+
+    return as_matrix([read(*pair) for pair in enumerate(matching_columns(table, schema))])
+
+
 def match_pandas(X: Any, schema: Schema) -> np.ndarray:
-    """Like `match_table`, for a `DataFrame`, or a `Series` that is one row."""
+    """The same, for a `DataFrame`, or a `Series` that is one row."""
     positions = matching_positions((X.index if X.ndim == 1 else X.columns).tolist(), schema)
     columns: list[Any] = [None] * len(schema)
     if cells := _cells(X):

@@ -107,12 +107,6 @@ def match_column(column: Series, schema: Schema, feature: int) -> np.ndarray:
     return encode(column.name, *factorize(column), levels, kind)
 
 
-def match_table(table: Table, schema: Schema) -> np.ndarray:
-    """New rows: columns are matched by name, and categories by value."""
-    columns = enumerate(matching_columns(table, schema))
-    return as_matrix([match_column(column, schema, feature) for feature, column in columns])
-
-
 def extend_schema(table: Table, schema: Schema) -> Schema:
     """`schema`, with the table's new categories, and a kind for each column that was empty."""
 
