@@ -9,6 +9,7 @@ from benchmarks.harness import CORES
 SUITES = (
     "core",
     "boosting",
+    "prediction",
     "cores",
     "first_call",
     "losses",

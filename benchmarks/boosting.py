@@ -1,4 +1,4 @@
-"""Rounds, whole fits, prediction and memory."""
+"""Rounds, whole fits and memory."""
 
 import functools
 import json
@@ -122,18 +122,6 @@ def step_rules():
     )
 
 
-def prediction():
-    table("Prediction, 100 trees of depth 6", "Rows", "Ours", "XGBoost", "Ratio", "First call")
-    X, y = classes(10**6, 28)
-    model = ours("logistic", X[: 10**5], y[: 10**5])(100)
-    booster = xgboost and peers.builtin_trainers("logistic", X[: 10**5], y[: 10**5])["XGBoost"](100)
-    for rows in (1, 1000, 10**6):
-        part = X[:rows]
-        theirs = booster and (lambda part=part: booster.inplace_predict(part))
-        times = race({"ours": lambda part=part: model.predict(part), "XGBoost": theirs})
-        row(f"{rows:,}", *versus(times), duration(times["ours"].first))
-
-
 def cross_validation():
     table(
         "5 folds × 8 settings, 10⁴ × 20, 50 rounds",
@@ -242,7 +230,6 @@ def main():
     best_first()
     column_sampling()
     step_rules()
-    prediction()
     cross_validation()
     if sys.platform == "linux":
         new_process()

@@ -80,9 +80,6 @@ def other_calls():
     )
     model = jaxobj.fit("squared_error", X, y, progress=False)
     booster = xgboost.train(peers.xgboost_params(), peers.xgboost_data(X, y), 100)
-    for label, rows in (("the table", X), ("one row of it", X[:1])):
-        theirs = {"XGBoost": functools.partial(booster.inplace_predict, rows)}
-        report(f"`predict` on {label}", functools.partial(model.predict, rows), theirs)
     with tempfile.TemporaryDirectory() as folder:
         own, other = Path(folder, "model.npz"), Path(folder, "model.ubj")
         report("`save`", lambda: model.save(own), {"XGBoost": lambda: booster.save_model(other)})

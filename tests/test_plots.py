@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from test_storage import FIXTURES, KINDS, TABLE
 
 import jaxobj
 from jaxobj import plots
@@ -89,3 +90,59 @@ def test_bad_input_is_named(model):
         plots.tree(model)
     with pytest.raises(ValueError, match="couples rows"):
         plots.loss("cox", {"time": 1.0, "event": 1})
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return pd.DataFrame({"shop": ["b", "$a^$", "$a^$", "new"], PRICE: [-1.0, 2.0, np.nan, 0.5]})
+
+
+def test_one_rows_contributions_are_bars_named_with_their_values(model, rows):
+    ax = plots.contributions(model, rows.iloc[1])
+    labels = [label.get_text() for label in ax.get_yticklabels()]
+    assert labels == [r"_price \$\oops\$ = 2", r"shop = \$a^\$"]
+    expected = model.contributions(rows)[1]
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], expected[1::-1], rtol=1e-6)
+    assert f"total {model.margin(rows)[1]:.4g}" in ax.get_xlabel()
+
+
+def test_many_rows_contributions_are_dots_coloured_by_rank(model, rows):
+    (dots,) = plots.contributions(model, rows, top=1).collections
+    np.testing.assert_allclose(dots.get_offsets()[:, 0], model.contributions(rows)[:, 1], rtol=1e-6)
+    np.testing.assert_allclose(dots.get_array().filled(-1), [1 / 6, 5 / 6, -1, 1 / 2])
+
+
+def test_partial_dependence_is_the_mean_margin_with_one_column_set(model, rows):
+    (line,) = plots.partial_dependence(model, rows, PRICE).lines
+    expected = [[x, model.margin(rows.assign(**{PRICE: x})).mean()] for x in (-1, 0.5, 2)]
+    np.testing.assert_allclose(line.get_xydata(), expected, rtol=1e-5)
+    ax = plots.partial_dependence(model, rows, "shop")
+    assert [label.get_text() for label in ax.get_yticklabels()] == [r"\$a^\$", "b"]
+    expected = [model.margin(rows.assign(shop=shop)).mean() for shop in ("$a^$", "b")]
+    np.testing.assert_allclose(ax.lines[0].get_xdata(), expected, rtol=1e-5)
+
+
+def test_dates_and_one_of_several_outputs_are_drawn():
+    model = jaxobj.load(FIXTURES / "format-1.npz")
+    ax = plots.partial_dependence(model, TABLE, "time", points=2, output=1)
+    ends = TABLE.time.iloc[[0, -1]]
+    expected = [[x, model.margin(TABLE.assign(time=x))[:, 1].mean()] for x in ends]
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), expected, rtol=1e-6)
+    model = jaxobj.load(FIXTURES / "format-2.npz")
+    days = plots.partial_dependence(model, KINDS, "seen", points=2).lines[0].get_xdata()
+    np.testing.assert_array_equal(days, np.array(["2024-01-01", "2024-02-29"], "M8[us]"))
+    labels = [
+        label.get_text() for label in plots.contributions(model, KINDS[1:2]).get_yticklabels()
+    ]
+    assert {"seen = 2024-01-02 00:00:00", "wait = 1:00:00"} <= set(labels)
+
+
+def test_what_cannot_be_explained_is_named(model, rows):
+    with pytest.raises(ValueError, match="not a column"):
+        plots.partial_dependence(model, rows, "price")
+    with pytest.raises(ValueError, match="nothing to vary"):
+        plots.partial_dependence(model, rows[3:], "shop")
+    with pytest.raises(ValueError, match="`output` must be from 0 to 0"):
+        plots.contributions(model, rows, output=1)
+    with pytest.raises(ValueError, match="no rows"):
+        plots.contributions(model, rows[:0])

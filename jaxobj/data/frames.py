@@ -8,6 +8,7 @@ from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import Series
 
 from jaxobj.data.categories import encode
 from jaxobj.data.columns import in_common_type
@@ -23,7 +24,7 @@ _NUMBERS, _LABELS = _WHOLE | {float, np.float32, np.float64}, _WHOLE | {str}
 def match_table(table: Table, schema: Schema) -> np.ndarray:
     """Columns are matched by name, and categories by value."""
 
-    def read(feature: int, column: nw.Series) -> np.ndarray:
+    def read(feature: int, column: Series) -> np.ndarray:
         has_cells = 0 < len(column) <= _FEW_ROWS and schema.kind(feature) not in TIMES
         own = _from_cells(column.to_list(), schema, feature) if has_cells else None
         return match_column(column, schema, feature) if own is None else np.array(own, float)

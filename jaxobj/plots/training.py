@@ -1,4 +1,4 @@
-"""Matplotlib plots. Each draws on the axes that it is given, or on new ones, and returns them."""
+"""Plots of a loss, and of what training made of it."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import floats, whole_number
-from jaxobj._core.extras import require
 from jaxobj._core.programs import program
 from jaxobj._core.types import EitherArray, Labels, Numbers
 from jaxobj.boosting.model import Model
@@ -17,6 +16,7 @@ from jaxobj.data.rows import Rows
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.objectives.objective import Objective, unwrapped
 from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.plots.axes import new_axes, plain_text
 from jaxobj.splits.search import SplitGains
 from jaxobj.steps.look import diagonal
 from jaxobj.trees.tree import Tree
@@ -25,22 +25,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.lines import Line2D
 
-__all__ = ["gains", "importances", "learning_curves", "loss", "tree"]
-
 _POINTS = 401
-_LINE_WIDTH, _LINES, _LABEL_WIDTH = 18, 4, 40  # in characters
+_LINE_WIDTH, _LINES = 18, 4  # in characters
 _OUTPUTS_SHOWN = 3
-
-
-def _new_axes(columns: int = 1, size: tuple[float, float] = (6.4, 4.0)) -> Any:
-    pyplot = require("matplotlib.pyplot")
-    return pyplot.subplots(1, columns, figsize=size, layout="constrained")[1]
-
-
-def _label(name: object) -> str:
-    """A user's text, on one line, which Matplotlib will not read as a formula."""
-    text = " ".join(str(name).split())
-    return (text if len(text) <= _LABEL_WIDTH else f"{text[:_LABEL_WIDTH]}…").replace("$", r"\$")
 
 
 def loss(
@@ -73,11 +60,11 @@ def loss(
     values, g, h = _along(known, points.reshape(-1, *shape), rows)
     curves = [values, *(np.reshape(x, points.shape)[:, output] for x in (g, diagonal(h)))]
 
-    axes = _new_axes(3, (10.0, 3.2)) if axes is None else axes
+    axes = new_axes(3, (10.0, 3.2)) if axes is None else axes
     for ax, title, curve in zip(axes, ("Loss", "Gradient", "Hessian"), curves, strict=True):
         if not ax.lines:
             ax.axhline(0, color="0.8", linewidth=0.8, zorder=0)
-        ax.plot(margins, curve, label=_label(repr(objective)))
+        ax.plot(margins, curve, label=plain_text(repr(objective)))
         ax.set(title=title, xlabel=f"margin[{output}]" if shape else "margin")
     axes[0].legend(fontsize="small")
     return axes
@@ -116,7 +103,7 @@ def gains(
     gain, threshold = np.asarray(candidates.gain), np.asarray(candidates.threshold)
     if gain.ndim != 2:
         raise ValueError("These gains are for several nodes. Call `split_gains` without `node=`.")
-    ax = _new_axes() if ax is None else ax
+    ax = new_axes() if ax is None else ax
     lines: list[Line2D]
     lines, labels = [], []
     for feature in np.ravel(gain.max(1).argmax() if features is None else features).tolist():
@@ -124,7 +111,7 @@ def gains(
         is_shown = np.isfinite(gain[feature]) & np.isfinite(threshold[feature])
         x, y = threshold[feature, is_shown], gain[feature, is_shown]
         lines += ax.plot(x, y, marker="o", markevery=[int(y.argmax())] if len(y) else None)
-        labels.append(_label(f"x{feature}" if names is None else names[feature]))
+        labels.append(plain_text(f"x{feature}" if names is None else names[feature]))
     ax.set(xlabel="threshold", ylabel="gain")
     # A legend drops labels that start with an underscore, unless they are set afterwards.
     for text, label in zip(ax.legend(lines, ["-"] * len(lines)).get_texts(), labels, strict=True):
@@ -142,7 +129,7 @@ def tree(tree: Tree, *, max_depth: int = 3, ax: "Axes | None" = None) -> "Axes":
     tree, max_depth = jax.device_get(tree), whole_number(max_depth, "max_depth", 1, 6)
     places = _places(tree, max_depth)
     width, levels = np.max(list(places.values()), axis=0) + 1
-    ax = _new_axes(size=(max(3, 1.25 * width), 1.2 * levels)) if ax is None else ax
+    ax = new_axes(size=(max(3, 1.25 * width), 1.2 * levels)) if ax is None else ax
     for node, (x, depth) in places.items():
         left = int(tree.left[node])
         is_split = left != node and left in places
@@ -195,12 +182,12 @@ def learning_curves(model: Model, *, ax: "Axes | None" = None) -> "Axes":
     model.require_single("learning_curves")
     history = jax.device_get(model.history)
     rounds = 1 + np.arange(len(history.train))
-    ax = _new_axes() if ax is None else ax
+    ax = new_axes() if ax is None else ax
     ax.plot(rounds, history.train, label="training")
     if history.validation is not None:
         best = int(model.best_round)
         for name, scores in (history.metrics or {"validation": history.validation}).items():
-            ax.plot(rounds, scores, label=_label(name))
+            ax.plot(rounds, scores, label=plain_text(name))
         ax.axvline(best, color="0.5", linestyle=":", label=f"best round: {best}")
     ax.set(xlabel="round", ylabel="loss")
     locator: Any = ax.xaxis.get_major_locator()  # only some kinds of locator take `integer`
@@ -213,8 +200,8 @@ def importances(model: Model, *, top: int = 20, ax: "Axes | None" = None) -> "Ax
     """The `top` features by their share of the gain, the largest first."""
     shares, names = np.asarray(model.importances()), model.feature_names
     order = np.argsort(-shares, kind="stable")[: whole_number(top, "top", 1, 1000)]
-    ax = _new_axes(size=(6.4, 1 + 0.25 * len(order))) if ax is None else ax
+    ax = new_axes(size=(6.4, 1 + 0.25 * len(order))) if ax is None else ax
     ax.barh(range(len(order)), shares[order])
-    ax.set_yticks(range(len(order)), [_label(names[feature]) for feature in order])
+    ax.set_yticks(range(len(order)), [plain_text(names[feature]) for feature in order])
     ax.set(xlabel="share of the gain", ylim=(len(order) - 0.4, -0.6))
     return ax

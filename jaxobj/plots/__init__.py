@@ -1,0 +1,14 @@
+"""Matplotlib plots. Each draws on the axes that it is given, or on new ones, and returns them."""
+
+from jaxobj.plots.explanations import contributions, partial_dependence
+from jaxobj.plots.training import gains, importances, learning_curves, loss, tree
+
+__all__ = [
+    "contributions",
+    "gains",
+    "importances",
+    "learning_curves",
+    "loss",
+    "partial_dependence",
+    "tree",
+]
