@@ -16,6 +16,7 @@ SUITES = (
     "unseen",
     "categories",
     "classes",
+    "sparse",
     "interop",
     "coupled",
     "batch",

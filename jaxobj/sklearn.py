@@ -18,6 +18,7 @@ from jaxobj.data.binning import bin_values
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.data.tables import as_table
+from jaxobj.kernels.sparse import SparseRows
 from jaxobj.losses import LossLike, as_objective, logistic, softmax
 from jaxobj.objectives.objective import Objective, unwrapped
 
@@ -66,7 +67,7 @@ class _Boosted(BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -81,7 +82,9 @@ class _Boosted(BaseEstimator):
     def _features(self, X: Numbers, *, reset: bool) -> Numbers:
         if as_table(X) is not None:  # text and categories stay as they are
             return validate_data(self, X, reset=reset, skip_check_array=True)
-        return validate_data(self, X, reset=reset, ensure_all_finite=False)
+        return validate_data(
+            self, X, reset=reset, ensure_all_finite=False, accept_sparse=["csr", "csc"]
+        )
 
     def _start_fit(self, y: Labels | None) -> None:
         # If this fit fails, the last model must not answer with the new columns and classes.
@@ -110,7 +113,7 @@ class _Boosted(BaseEstimator):
         draws_columns = self.colsample != 1 or self.colsample_node != 1
         counts_columns = draws_columns or self.interactions is not None
         counts_columns |= self.monotone is not None or validation is not None
-        if len(rows) <= _FEW_ROWS and not counts_columns:
+        if len(rows) <= _FEW_ROWS and not counts_columns and not isinstance(values, SparseRows):
             values, padded = _with_spare_columns(values, schema)
         options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
         if self.subsample != 1 or draws_columns:

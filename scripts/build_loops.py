@@ -15,6 +15,7 @@ os.environ |= dict(NUMBA_CPU_NAME="x86-64-v3", NUMBA_CPU_FEATURES="")
 
 import jax
 import numpy as np
+import scipy.sparse
 from llvmlite import binding
 
 import jaxobj
@@ -29,6 +30,10 @@ def everything(X, y, max_bins):
     model = jaxobj.fit("squared_error", binned, y, rounds=1)
     splits = jaxobj.split_gains(binned, y, y), jaxobj.best_split(X, y, y)
     return model.predict(X), model.contributions(X), splits
+
+
+def sparse(binned, y):
+    return jaxobj.fit("squared_error", binned, y, rounds=1).predict(binned)
 
 
 def plugged(y):
@@ -49,6 +54,9 @@ def launched():
         for is_wide, max_bins in itertools.product((False, True), (256, 512)):
             with jax.enable_x64(is_wide):
                 jax.jit(everything, static_argnums=2).lower(np.ones((9, 2)), np.ones(9), max_bins)
+                columns = scipy.sparse.csr_array(np.arange(max_bins)[:, None])
+                binned = jaxobj.bin_features(columns, max_bins=max_bins)
+                jax.jit(sparse).lower(binned, np.ones(max_bins))
                 jax.jit(plugged).lower(np.ones(9))
     return found
 

@@ -1,6 +1,7 @@
 """Turning what users pass into arrays, with errors that name the argument."""
 
 import functools
+from collections.abc import Sized
 from typing import Any
 
 import jax
@@ -82,15 +83,15 @@ def member_index(index: Any, size: int) -> Selection:
     return range(size)[index] if is_known and np.ndim(index) == 0 else index
 
 
-def count_rows(array: EitherArray, name: str) -> int:
-    if array.ndim == 0:
+def count_rows(array: Sized, name: str) -> int:
+    if getattr(array, "shape", None) == ():
         raise ValueError(f"`{name}` must have one entry for each row, but is a single number.")
     if not 0 < len(array) <= MAX_ROWS:
         raise ValueError(f"`{name}` has {len(array) or 'no'} rows; pass from 1 to {MAX_ROWS}.")
     return len(array)
 
 
-def require_rows(array: EitherArray, name: str, rows: int, reference: str) -> None:
+def require_rows(array: Sized, name: str, rows: int, reference: str) -> None:
     if count_rows(array, name) != rows:
         raise ValueError(f"`{name}` has {len(array)} rows, but `{reference}` has {rows}.")
 

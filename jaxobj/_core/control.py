@@ -12,15 +12,16 @@ from jaxobj._core.types import PyTree
 
 
 @custom_vmap
-def _in_any_member(condition: Array) -> Array:
+def in_any_member(condition: Array) -> Array:
+    """Under `vmap`, one answer for the whole batch."""
     return condition
 
 
-@_in_any_member.def_vmap
+@in_any_member.def_vmap
 def _across_the_batch(
     size: int, is_batched: Sequence[bool], condition: Array
 ) -> tuple[Array, bool]:
-    return _in_any_member(condition.any()), False
+    return in_any_member(condition.any()), False
 
 
 def only_if[T](condition: Array, compute: Callable[[], T], otherwise: T) -> T:
@@ -29,7 +30,7 @@ def only_if[T](condition: Array, compute: Callable[[], T], otherwise: T) -> T:
     def chosen(result: T) -> T:  # both branches select, so `shard_map` gives them the same type
         return jax.tree.map(functools.partial(jnp.where, condition), result, otherwise)
 
-    return lax.cond(_in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
+    return lax.cond(in_any_member(condition), lambda: chosen(compute()), lambda: chosen(otherwise))
 
 
 def take[T](arrays: T, start: Array | int, count: int) -> T:

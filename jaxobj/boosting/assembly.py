@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxobj._core.arrays import along_rows
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import first_fault, raise_if_known
-from jaxobj.boosting.ensemble import Ensemble, History
+from jaxobj.boosting.ensemble import Ensemble, History, Input
 from jaxobj.boosting.loop import Records
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rounds import Problem, Progress
@@ -65,6 +65,13 @@ def _up_to_best(xp: ModuleType, trees: Tree, best_round: Array) -> Tree:
     return dataclasses.replace(trees, value=value, gain=gain)
 
 
+def _input(run: Run) -> Input:
+    data = run.problem.data
+    if not data.is_sparse or run.schema.names:  # other libraries make a table dense
+        return "dense"
+    return "sparse with gaps" if data.has_missing else "sparse"
+
+
 def finish(run: Run, records: Records) -> Model:
     """The model, given the records of the run's own rounds. Known ones are joined on the host."""
     progress, intercept = run.progress, run.progress.position.intercept
@@ -103,5 +110,13 @@ def finish(run: Run, records: Records) -> Model:
         bool(problem.objective.link),
     )
     return Model(
-        objective, intercept, trees, history, progress.best_round, status, has_link, learnt
+        objective,
+        intercept,
+        trees,
+        history,
+        progress.best_round,
+        status,
+        has_link,
+        learnt,
+        _input(run),
     )

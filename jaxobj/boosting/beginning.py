@@ -14,6 +14,7 @@ from jaxobj._core.types import PyTree
 from jaxobj.boosting.rounds import Problem, Progress, Settled
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
+from jaxobj.kernels.sparse import SparseRows, Values
 from jaxobj.objectives.checked import derivative_status
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.steps.learning import first_learnt
@@ -35,18 +36,19 @@ class Earlier(NamedTuple):
     intercept: Array
     trees: Tree
     rounds: Array  # any trees after these are padding
-    values: Array  # what the trees see of the training rows
+    values: Values  # what the trees see of the training rows
     status: Status
 
 
 def _earlier_trees(
-    init: Earlier | None, intercept: Array, rows: Rows, values: Array | None = None,
+    init: Earlier | None, intercept: Array, rows: Rows, values: Values | None = None,
     ranked: Ranked | None = None,
 ) -> Array:  # fmt: skip
     if init is None:
         return with_rows_on(rows.shards, jnp.zeros((len(rows), *intercept.shape), intercept.dtype))
     trees, values = init.trees, init.values if values is None else values
     if ranked is not None:
+        assert not isinstance(values, SparseRows)
         trees, values = ranked.as_in_training(trees, values)
     return walk(values, len(rows), rows.shards, trees, init.rounds, is_sound=False)
 
@@ -127,7 +129,7 @@ def _plan(problem: Problem, found: _Findings) -> Plan | None:
         return None
     if found.g[0].size == 1 and not problem.learnt:
         return Plan(found.look, found.places, None)
-    seen = found.look, found.places, found.rows, problem.data.codes
+    seen = found.look, found.places, found.rows, problem.data
     return Plan.holding_back(*seen, problem.plan, bool(problem.learnt))
 
 

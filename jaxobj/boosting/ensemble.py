@@ -4,7 +4,7 @@ import dataclasses
 import math
 import weakref
 from collections import OrderedDict
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ from jaxobj.trees.tree import Tree
 
 _predictors: "weakref.WeakKeyDictionary[Ensemble, dict[Output, Predictor]]"
 _predictors = weakref.WeakKeyDictionary()
+
+
+type Input = Literal["dense", "sparse", "sparse with gaps"]
 
 
 @pytree
@@ -50,6 +53,7 @@ class Ensemble:
     status: Status
     has_link: bool = static()
     learnt: dict[str, Array] = dataclasses.field(default_factory=dict)  # the parameters in `learn`
+    trained_on: Input = static(default="dense")  # which tells an export what a gap will mean
 
     @property
     def rounds(self) -> int:

@@ -29,10 +29,11 @@ from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
 from jaxobj.boosting.validation import HeldOut, Metrics, read_validation
 from jaxobj.data.binning import BinnedData, bin_values
-from jaxobj.data.features import match_features, with_new_categories
+from jaxobj.data.features import as_values, match_features, with_new_categories
 from jaxobj.data.rows import require_spread
 from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
+from jaxobj.kernels.sparse import Values
 from jaxobj.losses import LossLike, as_loss
 from jaxobj.objectives.coupled.columns import Grouped
 from jaxobj.objectives.rowwise import RowLoss
@@ -54,7 +55,7 @@ class _Request(NamedTuple):
     problem: Problem
     rounds: int
     init: Model | None
-    values: Array | None  # what `init`'s trees see of the training rows
+    values: Values | None  # what `init`'s trees see of the training rows
     schema: Schema
     has_bar: bool
 
@@ -108,7 +109,7 @@ def _read(
     if not isinstance(loss, Grouped):  # whose times and group ids are never rounded
         require_spread(y, rows.weight)
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
-    require_rows(data.codes, "X", len(rows), "y")
+    require_rows(data, "X", len(rows), "y")
     given = Options(
         shared_trees, max_depth, max_leaves, reg_lambda, min_child_weight, min_child_rows
     )
@@ -265,7 +266,7 @@ def _read_features(
     categorical: Columns | None,
     weight: Array | None,
     init: Model | None,
-) -> tuple[BinnedData, Array | None]:
+) -> tuple[BinnedData, Values | None]:
     """The binned features and, for a warm start, the values that the earlier trees will see."""
     if init is None:
         return as_binned(X, max_bins, categorical, weight), None
@@ -280,7 +281,7 @@ def _read_features(
             )
     values = match_features(X, schema)
     data = bin_values(values, schema, 256 if max_bins is None else max_bins, weight)
-    return data, with_rows_on(data.shards, schema.to_working(values))
+    return data, with_rows_on(data.shards, as_values(values, schema))
 
 
 def _read_patience(patience: ArrayLike) -> Array:

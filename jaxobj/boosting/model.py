@@ -72,14 +72,17 @@ class Model(Ensemble):
         """Write the model to one file, atomically. `jaxobj.load` reads it."""
         storage.write(self, path)
 
-    def to_xgboost(self, *, category_codes: bool = False) -> "xgboost.Booster":
+    def to_xgboost(
+        self, *, category_codes: bool = False, sparse: bool | None = None
+    ) -> "xgboost.Booster":
         """An `xgboost.Booster` with the same margins.
 
         With `category_codes` it takes categories as their codes, which Treelite needs.
+        With `sparse`, an absent entry is 0, and so is NaN. If None, it is as training was.
         """
         from jaxobj.interop.export import to_xgboost
 
-        return to_xgboost(self, category_codes=category_codes)
+        return to_xgboost(self, category_codes=category_codes, sparse=sparse)
 
 
 def load(path: str | os.PathLike[str], *, objective: LossLike | None = None) -> Model:

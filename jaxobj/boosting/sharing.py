@@ -3,37 +3,39 @@
 import dataclasses
 
 import jax
-from jax import Array
 
 from jaxobj._core.arrays import constant
-from jaxobj._core.padding import is_on_host, padded, room_for
+from jaxobj._core.padding import is_on_host
 from jaxobj._core.process import uninterrupted
 from jaxobj.boosting.loop import Records
 from jaxobj.boosting.rounds import Problem
 from jaxobj.boosting.validation import Scorer
-from jaxobj.data.extending import with_spare_codes
+from jaxobj.data.extending import room_for_rows, with_spare_codes, with_spare_values
 from jaxobj.kernels.dispatch import runs_natively
+from jaxobj.kernels.sparse import Values
 from jaxobj.objectives.metric import Metric
 from jaxobj.trees.limits import Sizes
 
 _DEPTHS = 6, 8  # that there is room for
 
 
-def with_spare_rows(problem: Problem, values: Array | None) -> tuple[Problem, Array | None]:
+def with_spare_rows(problem: Problem, values: Values | None) -> tuple[Problem, Values | None]:
     """They have weight 0, and change nothing. `values` are a warm start's."""
     if problem.validation is not None:
         problem = dataclasses.replace(problem, validation=problem.validation.padded())
     is_fixed = problem.data.shards or not problem.objective.is_rowwise
-    if is_fixed or not (size := room_for(*problem.data.shape)):
+    if is_fixed or not (size := room_for_rows(problem.data)):
         return problem, values
     data, rows = with_spare_codes(problem.data, size), problem.rows.padded(size)
-    return dataclasses.replace(problem, data=data, rows=rows, is_padded=True), padded(values, size)
+    return dataclasses.replace(problem, data=data, rows=rows, is_padded=True), with_spare_values(
+        values, size
+    )
 
 
 def shared(problem: Problem) -> Problem:
     """For one call of a program. On a small table, the depth and the loss become its arguments."""
     problem = problem.identified()
-    if not (problem.is_padded and is_on_host(problem.data.codes) and runs_natively()):
+    if not (problem.is_padded and is_on_host(problem.data.thresholds) and runs_natively()):
         return problem
     limits, validation = problem.limits, problem.validation
     room = next((depth for depth in _DEPTHS if depth >= limits.sizes.depth), None)

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxobj import losses
 from jaxobj._core.arrays import float_type
 from jaxobj._core.status import fine
-from jaxobj.boosting.ensemble import Ensemble, History
+from jaxobj.boosting.ensemble import Ensemble, History, Input
 from jaxobj.data.kinds import Kind
 from jaxobj.data.schema import Schema
 from jaxobj.objectives.objective import Objective
@@ -64,6 +64,7 @@ def write(model: Ensemble, path: str | os.PathLike[str]) -> None:
         "version": FORMAT_VERSION,
         "objective": _describe(model.objective),
         "has_link": model.has_link,
+        "trained_on": model.trained_on,
         "depth": model.trees.depth,
         "best_round": int(model.best_round),
         "schema": dataclasses.asdict(model.trees.schema),
@@ -211,6 +212,8 @@ def _read_model(file: BinaryIO) -> Ensemble:
     if described := header["objective"]:
         objective = losses.as_objective(str(described["name"])).with_params(**described["params"])
         objective = objective.with_options(**described["options"])
+    trained_on = header.get("trained_on", "dense")
+    _require(trained_on in get_args(Input.__value__), "its kind of input is unknown")
     best_round: Any = np.int32(header["best_round"])
     return Ensemble(
         objective,
@@ -221,6 +224,7 @@ def _read_model(file: BinaryIO) -> Ensemble:
         fine(),
         bool(header["has_link"]),
         by_name("learnt"),
+        trained_on,
     )
 
 

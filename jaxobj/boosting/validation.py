@@ -12,15 +12,16 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import only_if
-from jaxobj._core.padding import padded, room_for
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Labels, Numbers
 from jaxobj.data.binning import BinnedData
-from jaxobj.data.features import match_features
+from jaxobj.data.extending import room_for_rows, with_spare_values
+from jaxobj.data.features import as_values, match_features
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.kernels.sparse import Values
 from jaxobj.losses import LossLike, as_metric
 from jaxobj.objectives.metric import Metric, identified_metric, score_of
 from jaxobj.objectives.objective import Objective
@@ -48,7 +49,7 @@ class Scorer:
 
 @pytree
 class Validation:
-    values: Array
+    values: Values
     scorers: tuple[Scorer, ...]  # the first one decides
     names: tuple[str, ...] = static()  # if `metric` was a list or a dict
 
@@ -82,9 +83,9 @@ class Validation:
     def padded(self) -> "Validation":
         """Unless a metric sees all rows at once."""
         sees_all = any(scorer.sees_all for scorer in self.scorers)
-        if sees_all or self.rows.shards or not (size := room_for(*self.values.shape)):
+        if sees_all or self.rows.shards or not (size := room_for_rows(self.values)):
             return self
-        own = dataclasses.replace(self, values=padded(self.values, size))
+        own = dataclasses.replace(self, values=with_spare_values(self.values, size))
         return own.with_rows(scorer.rows.padded(size) for scorer in self.scorers)
 
     def screened(self, shape: tuple[int, ...]) -> tuple[list[Rows], Status]:
@@ -127,10 +128,10 @@ def direction_status(
     return flag(Fault.METRIC_RISES, only_if(has_risen, rises_downhill, jnp.array(False)))
 
 
-def _values(X: Numbers | BinnedData, data: BinnedData) -> tuple[Array, RowShards | None]:
+def _values(X: Numbers | BinnedData, data: BinnedData) -> tuple[Values, RowShards | None]:
     if not isinstance(X, BinnedData):
         values = match_features(X, data.schema)
-        return data.schema.to_working(values), row_shards(values)
+        return as_values(values, data.schema), row_shards(values)
     if not X.schema.agrees_with(data.schema) or not data.has_bins_of(X):
         raise ValueError(
             "`validation` is binned differently from `X`. Pass raw rows, or `X.transform(rows)`."

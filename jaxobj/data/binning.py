@@ -20,13 +20,15 @@ from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
+from jaxobj.data import sparse, sparse_bins
 from jaxobj.data.bundles import bundled
 from jaxobj.data.cuts import device_thresholds, host_thresholds
-from jaxobj.data.features import learn_features, match_features
+from jaxobj.data.features import Matrix, learn_features, match_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
 from jaxobj.kernels.base import Block, Codes, Kernel, Layout
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_on
+from jaxobj.kernels.sparse import SparseCodes, SparseRows
 
 _Bins = tuple[Array, Array | None]  # the thresholds, and the counts of categories
 _ROW_AXES = Codes._make([0, 1, None])
@@ -42,7 +44,7 @@ class BinnedData:
     has none: its code is its value plus one, if that value is below its count of `categories`.
     """
 
-    stored: Codes
+    stored: Codes | SparseCodes
     thresholds: Array
     categories: Array | None  # [features]; None if all are numbers
     status: Status
@@ -52,16 +54,26 @@ class BinnedData:
     schema: Schema = static()
 
     @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.stored, SparseCodes)
+
+    @property
+    def dense(self) -> Codes:
+        if isinstance(self.stored, SparseCodes):
+            raise TypeError("Sparse rows have no matrix of codes. Bin `X.toarray()` for one.")
+        return self.stored
+
+    @property
     def codes(self) -> Array:
-        return self.stored.by_row
+        return self.dense.by_row
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.codes.shape
+        return self.stored.shape
 
     @property
     def ndim(self) -> int:
-        return self.codes.ndim
+        return self.thresholds.ndim
 
     @property
     def layout(self) -> Layout:
@@ -82,6 +94,17 @@ class BinnedData:
     def __getitem__(self, rows: Numbers | slice) -> "BinnedData":
         """Some rows in the same bins: by a slice, by positions, or by a mask."""
         index = row_index(rows, len(self))
+        if isinstance(self.stored, SparseCodes):
+            if is_traced(self, index):
+                raise ValueError(
+                    "Sparse rows cannot be picked under a trace. Give the others weight 0."
+                )
+            codes, *bins = jax.device_get((self.stored.by_row, self.thresholds, self.categories))
+            picked = sparse.as_scipy(codes)[np.arange(len(self))[jax.device_get(index)]].tocsc()
+            own, _ = sparse_bins.stored(
+                picked, codes.absent, _bins_in_use(*bins), self.is_categorical
+            )
+            return dataclasses.replace(self, stored=placed_as(None, own))
         by_row, by_feature, bundles = self.stored
         if not is_traced(by_row, index) and is_on_host(by_row):  # so that no size is compiled
             like, (by_row, by_feature, bundles) = by_row, jax.device_get(self.stored)
@@ -122,6 +145,8 @@ class BinnedData:
 
     def varying(self) -> Array:
         """For each feature, whether its rows are in more than one bin."""
+        if isinstance(self.stored, SparseCodes):
+            return _varying(self.stored.by_row)
         codes: Any = self.stored.by_feature
         if not is_traced(codes) and is_on_host(codes):
             codes = np.asarray(codes)
@@ -148,11 +173,43 @@ class BinnedData:
         edges = jnp.pad(self.thresholds[features][:, :-1], padding, constant_values=jnp.nan)
         return self._with_categories(edges, features[:, None], jnp.arange(self.bins)[None])
 
-    def values(self) -> Array:
-        """For each cell, a value that falls in its bin."""
-        features, codes = jnp.arange(self.shape[1])[None], self.codes.astype(jnp.int32)
+    def _value_in(self, features: Array, codes: Array) -> Array:
+        codes = codes.astype(jnp.int32)
         edges = jnp.pad(self.thresholds[:, :-1], ((0, 0), (1, 0)), constant_values=jnp.nan)
         return self._with_categories(edges.at[features, codes].get(mode="fill"), features, codes)
+
+    def values(self) -> Array | SparseRows:
+        """For each cell, a value that falls in its bin."""
+        features = jnp.arange(self.shape[1])
+        if not isinstance(self.stored, SparseCodes):
+            return self._value_in(features[None], self.codes)
+        codes = self.stored.by_row
+        values, absent = (
+            self._value_in(codes.columns, codes.values),
+            self._value_in(features, codes.absent),
+        )
+        return dataclasses.replace(codes, values=values, absent=absent)
+
+    def row_sums(self, function: Callable[[Array], Array]) -> Array:
+        """Of a function of each code, in its own dtype."""
+        if not isinstance(self.stored, SparseCodes):
+            terms = function(self.codes)
+            return terms.sum(1, terms.dtype)
+        codes, usual = self.stored.by_row, function(self.stored.by_row.absent)
+        changes = function(codes.values) - usual[codes.columns]
+        return usual.sum(dtype=usual.dtype) + jax.ops.segment_sum(changes, codes.rows(), len(self))
+
+
+@program
+def _varying(codes: SparseRows) -> Array:
+    """No stored code is the absent one."""
+    (rows, features), values = codes.shape, codes.values.astype(jnp.int32)
+    column = jnp.where(codes.rows() < rows, codes.columns, features)
+    count = jax.ops.segment_sum(jnp.ones_like(column), column, features)
+    low, high = (
+        own(values, column, features) for own in (jax.ops.segment_min, jax.ops.segment_max)
+    )
+    return (count > 0) & ((count < rows) | (low < high))
 
 
 def _most_bins(blocks: tuple[Block, ...]) -> int:
@@ -244,13 +301,29 @@ def _bins_in_use(thresholds: EitherArray, categories: np.ndarray | None) -> np.n
     return 1 + (~np.isnan(thresholds)).sum(1) + (0 if categories is None else categories)
 
 
+def _require_known(arrays: PyTree) -> None:
+    if is_traced(arrays):
+        raise ValueError(
+            "Sparse rows are binned on the host, so not with traced weights or bins. Call "
+            "`bin_features` or `transform` outside the trace, and pass its result as `X`."
+        )
+
+
 def _binned(
-    values: EitherArray,
+    values: Matrix,
     bins: _Bins,
     blocks: tuple[Block, ...],
     schema: Schema,
     status: Status,
 ) -> BinnedData:
+    if isinstance(values, SparseRows):
+        _require_known(bins)
+        thresholds, categories = known = jax.device_get(bins)
+        found = sparse_bins.sparse_codes(
+            schema.to_working(values), thresholds, categories, _code_type(blocks)
+        )
+        own, has_missing = sparse_bins.stored(*found, _bins_in_use(*known), _is_categorical(blocks))
+        return BinnedData(placed_as(None, own), *bins, status, blocks, has_missing, None, schema)
     shards = row_shards(values)
     codes = _codes(with_rows_on(shards, values), bins, blocks, schema)
     has_missing = is_traced(codes) or _any_missing(codes.by_row)
@@ -322,8 +395,13 @@ def _traced_thresholds(
 
 
 def _numeric_thresholds(
-    values: EitherArray, weight: Array | None, schema: Schema, max_bins: int
+    values: Matrix, weight: Array | None, schema: Schema, max_bins: int
 ) -> EitherArray:
+    if isinstance(values, SparseRows):
+        _require_known(weight)
+        return sparse_bins.sparse_thresholds(
+            schema.to_working(values), jax.device_get(weight), max_bins
+        )
     shards = row_shards(values)
     is_near = not isinstance(values, jax.Array) or jax.default_backend() == "cpu"
     if is_near and not shards and not is_traced(values, weight):
@@ -352,7 +430,7 @@ def bin_features(
 
 
 def bin_values(
-    values: EitherArray, schema: Schema, max_bins: int, sample_weight: Numbers | None
+    values: Matrix, schema: Schema, max_bins: int, sample_weight: Numbers | None
 ) -> BinnedData:
     """Bin values that have been read already."""
     max_bins = whole_number(max_bins, "max_bins", 3, MAX_BINS)
@@ -362,7 +440,12 @@ def bin_values(
     if len(listed):
         known = None if is_traced(weight) else weight
         limit = max_bins - 1 if is_traced(values) else MAX_CATEGORIES
-        if is_traced(values) or not is_on_host(values):
+        if isinstance(values, SparseRows):
+            columns = np.stack(list(sparse.dense_columns(values, listed)), axis=1)
+            counts, is_bad = _category_counts(
+                np, range(len(listed)), limit, columns, jax.device_get(known)
+            )
+        elif is_traced(values) or not is_on_host(values):
             count = functools.partial(_device_category_counts, tuple(listed.tolist()), limit)
             counts, is_bad = _if_possible_now(count, values, known)
         else:
@@ -384,4 +467,5 @@ def bin_values(
     width = 2 if blocks[0].is_categorical else blocks[0].width
     thresholds = xp.where(is_categorical[:, None], np.nan, thresholds[:, :width])
     categories = None if counts is None else (is_categorical * (needed - 1)).astype(np.int32)
-    return _binned(values, jax.device_put((thresholds, categories)), blocks, schema, status)
+    bins = _if_possible_now(jax.device_put, (thresholds, categories))
+    return _binned(values, bins, blocks, schema, status)

@@ -61,7 +61,7 @@ def _bin_starts[A: (np.ndarray, Array)](xp: ModuleType, before: A, bins: int) ->
     return xp.minimum(starts, len(mass))
 
 
-def _thresholds[A: (np.ndarray, Array)](
+def thresholds_of[A: (np.ndarray, Array)](
     xp: ModuleType, value_at: Callable[[A], A], before: A, max_bins: int
 ) -> A:
     """The lower edge of bins 1, 2, …, padded with NaN to `max_bins`. Bin 0 is for missing values.
@@ -88,7 +88,7 @@ def _host_column(column: np.ndarray, weight: np.ndarray | None, max_bins: int) -
     firsts = np.flatnonzero(is_first)
     before = firsts if weight is None else np.append(0, np.cumsum(weight, dtype=float))[firsts]
     with np.errstate(invalid="ignore"):
-        return _thresholds(np, lambda index: ordered[firsts[index]], before, max_bins)
+        return thresholds_of(np, lambda index: ordered[firsts[index]], before, max_bins)
 
 
 def host_thresholds(
@@ -129,6 +129,6 @@ def device_thresholds(
             kept = _bin_starts(jnp, before, min(len(values), max(_SUMMARY_SIZE, max_bins)))
             summary = distinct[kept], jnp.diff(before[kept], append=before[-1:])
             distinct, before = _distinct(kernel, *lax.all_gather(summary, kernel.axis, tiled=True))
-        return _thresholds(jnp, distinct.__getitem__, before, max_bins)
+        return thresholds_of(jnp, distinct.__getitem__, before, max_bins)
 
     return kernel.map(column, jnp.arange(values.shape[1]), _CELLS_AT_A_TIME // len(values))

@@ -2,18 +2,40 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.padding import padded
+from jaxobj._core.padding import padded, placed_as, room_for
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.bundles import with_more
 from jaxobj.kernels.base import Block, Codes
+from jaxobj.kernels.sparse import SparseCodes, SparseRows
+
+
+def room_for_rows(values: BinnedData | Array | SparseRows) -> int | None:
+    """Empty sparse rows cost nothing for each column."""
+    is_sparse = isinstance(values, SparseRows) or (
+        isinstance(values, BinnedData) and values.is_sparse
+    )
+    return room_for(len(values), 0 if is_sparse else values.shape[1])
+
+
+def with_spare_values[T: Array | SparseRows | None](values: T, size: int) -> T:
+    """Known rows, followed by copies of the last, or by empty ones."""
+    if isinstance(values, SparseRows):
+        return dataclasses.replace(values, starts=padded(values.starts, size + 1))
+    return padded(values, size)
 
 
 def with_spare_codes(data: BinnedData, size: int) -> BinnedData:
-    """Known rows, followed by copies of the last."""
+    if isinstance(data.stored, SparseCodes):
+        if (index := data.stored.index) is not None:
+            bounds = np.pad(jax.device_get(index.bounds), ((0, 0), (0, size - len(data))))
+            index = index._replace(bounds=placed_as(index.bounds, bounds))
+        own = SparseCodes(with_spare_values(data.stored.by_row, size), index)
+        return dataclasses.replace(data, stored=own)
     by_row, by_feature, bundles = data.stored
     bundles = bundles and bundles._replace(codes=padded(bundles.codes, size))
     stored = Codes(padded(by_row, size), padded(by_feature, size, axis=1), bundles)
@@ -34,7 +56,7 @@ def with_columns(data: BinnedData, codes: Array, bins: int) -> BinnedData:
         blocks = (first._replace(features=first.features + added), *rest)
     else:
         blocks = (*data.blocks, Block(added, bins, False))
-    by_row, by_feature, bundles = data.stored
+    by_row, by_feature, bundles = data.dense
     bundles = bundles and with_more(bundles, codes, bins)
     return dataclasses.replace(
         data,

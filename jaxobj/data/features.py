@@ -13,12 +13,15 @@ from jaxobj._core.arrays import count_rows, float_type, numbers
 from jaxobj._core.process import uninterrupted
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import Columns, EitherArray, Numbers
+from jaxobj.data import sparse
 from jaxobj.data.kinds import Kind, differ, in_words, mismatch
 from jaxobj.data.schema import Schema, declared_categorical
+from jaxobj.kernels.sparse import SparseRows, Values
 
 if TYPE_CHECKING:
     from jaxobj.data.tables import Table
 
+type Matrix = EitherArray | SparseRows
 _SAMPLE_ROWS = 2048
 
 
@@ -28,13 +31,8 @@ class _PandasRow:
 
 
 def _table(X: object) -> "Table | None":
-    if isinstance(X, np.ndarray | jax.Array | list | tuple):
+    if isinstance(X, np.ndarray | jax.Array | list | tuple) or hasattr(X, "tocsr"):
         return None
-    if hasattr(X, "tocsr"):
-        raise TypeError(
-            "`X` is sparse, and an absent entry could mean zero or missing. Pass `X.toarray()`, "
-            "which reads it as zero."
-        )
     with uninterrupted():
         from jaxobj.data.tables import as_table
 
@@ -55,7 +53,9 @@ def _array_kind(X: object) -> Kind:
     return "number"
 
 
-def _matrix(X: object) -> EitherArray:
+def _matrix(X: object) -> Matrix:
+    if hasattr(X, "tocsr"):
+        return sparse.from_scipy(X)
     if isinstance(X, np.ndarray) and X.dtype.kind in "mM":
         X = np.where(np.isnat(X), np.nan, X.astype(f"{X.dtype.kind}8[us]").astype(np.int64))
     values = numbers(X, "X")
@@ -82,28 +82,35 @@ def _origin(sample: np.ndarray, steps: int) -> float:
     return middle.item() if is_crowded and not is_rounding_noise else 0
 
 
-def _with_origins(values: EitherArray, schema: Schema, steps: int) -> Schema:
+def _with_origins(values: Matrix, schema: Schema, steps: int) -> Schema:
     is_lossless = np.can_cast(values.dtype, float_type()) and values.dtype.kind == "f"
     if isinstance(values, jax.Array) or is_lossless or values.dtype.itemsize < 4:
         return schema
-    sample = values[:: -(-len(values) // _SAMPLE_ROWS)]
-    sizes = np.where(np.isfinite(sample), abs(sample), 0).max(axis=0)
-    for feature in np.flatnonzero((sizes > 3e38) | ((sizes > 0) & (sizes < 1e-30))):
-        raise ValueError(
-            f"Column {schema.label(int(feature))!r} of `X` has values of size "
-            f"{sizes[feature]:.0e}, which float32 cannot hold. Rescale it, or enable float64."
-        )
-    columns = zip(sample.T, schema.categorical, strict=True)
-    origins = tuple(0 if is_code else _origin(column, steps) for column, is_code in columns)
-    return dataclasses.replace(schema, origins=origins)
+    every, origins = -(-len(values) // _SAMPLE_ROWS), list(schema.origins)
+    columns = (
+        sparse.finest_columns(values, every)
+        if isinstance(values, SparseRows)
+        else enumerate(values[::every].T)
+    )
+    for feature, sample in columns:
+        size = np.where(np.isfinite(sample), abs(sample), 0).max()
+        if size > 3e38 or 0 < size < 1e-30:
+            raise ValueError(
+                f"Column {schema.label(feature)!r} of `X` has values of size "
+                f"{size:.0e}, which float32 cannot hold. Rescale it, or enable float64."
+            )
+        origins[feature] = 0 if schema.categorical[feature] else _origin(sample, steps)
+    return dataclasses.replace(schema, origins=tuple(origins))
 
 
 def learn_features(
     X: Numbers, categorical: Columns | None, max_bins: int | None
-) -> tuple[EitherArray, Schema]:
+) -> tuple[Matrix, Schema]:
     """Training values, not yet passed through `schema.to_working`, and their schema."""
-    values: EitherArray
-    if (table := _table(X)) is not None:
+    values: Matrix
+    if sparse.has_sparse_columns(X):
+        values, schema = sparse.learn_frame(X, categorical)
+    elif (table := _table(X)) is not None:
         from jaxobj.data.tables import learn_table
 
         values, schema = learn_table(table, categorical)
@@ -119,6 +126,8 @@ def learn_features(
 
 def with_new_categories(X: Numbers, schema: Schema) -> Schema:
     """`schema`, with codes for the categories that only `X` has."""
+    if sparse.has_sparse_columns(X):
+        return sparse.extend_frame_schema(X, schema)
     if (table := _table(X)) is None:
         return schema
     from jaxobj.data.tables import extend_schema
@@ -126,11 +135,15 @@ def with_new_categories(X: Numbers, schema: Schema) -> Schema:
     return extend_schema(table, schema)
 
 
-def _require_kind(values: EitherArray, found: Kind, schema: Schema) -> None:
+def _require_kind(values: Matrix, found: Kind, schema: Schema) -> None:
     if schema.kinds is None or schema.kinds.count(found) == len(schema):
         return
     for feature, trained in enumerate(schema.kinds):
-        if differ(trained, found) and (is_traced(values) or not np.isnan(values[:, feature]).all()):
+        if differ(trained, found) and (
+            isinstance(values, SparseRows)
+            or is_traced(values)
+            or not np.isnan(values[:, feature]).all()
+        ):
             error = mismatch(schema.label(feature), trained, in_words(found))
             raise TypeError(
                 f"{error} An array has one type, so mixed columns need a table; under a trace, "
@@ -138,8 +151,17 @@ def _require_kind(values: EitherArray, found: Kind, schema: Schema) -> None:
             )
 
 
+def as_values(values: Matrix, schema: Schema) -> Values:
+    """All the rows, for one program."""
+    if isinstance(values, SparseRows):
+        return schema.to_working(sparse.some_rows(values, 0, len(values), len(values)))
+    return schema.to_working(values)
+
+
 def as_rows(X: Any, schema: Schema) -> tuple[Any, bool]:
     """`X`, with an axis of rows added if it is a single row; and whether it was."""
+    if hasattr(X, "tocsr"):
+        return (X.reshape(1, -1), True) if X.ndim == 1 else (X, False)
     is_flat_list = isinstance(X, list | tuple) and len(X) > 0 and np.ndim(X[0]) == 0
     if not (is_flat_list or getattr(X, "ndim", None) == 1) or len(X) != len(schema):
         return X, False
@@ -155,8 +177,12 @@ def is_ready(X: object, schema: Schema) -> TypeGuard[np.ndarray]:
     return X.shape[1:] == (len(schema),) and len(X) > 0 and schema.holds_only_numbers
 
 
-def match_features(X: Numbers, schema: Schema) -> EitherArray:
+def match_features(X: Numbers, schema: Schema) -> Matrix:
     """New values, in the training data's column order."""
+    if getattr(X, "shape", ())[:1] != (1,) and sparse.has_sparse_columns(
+        X
+    ):  # one row is quicker dense
+        return sparse.match_frame(X, schema)
     if isinstance(X, _PandasRow) or type(X) is getattr(
         sys.modules.get("pandas"), "DataFrame", None
     ):

@@ -11,6 +11,7 @@ from jaxobj._core.arrays import floats
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import Category, Columns, EitherArray, Selection
 from jaxobj.data.kinds import Kind
+from jaxobj.kernels.sparse import SparseRows
 
 MAX_BINS = 2**16
 MAX_CATEGORIES = MAX_BINS - 1
@@ -25,6 +26,26 @@ class Schema:
     levels: tuple[tuple[Category, ...] | None, ...]  # a table's categories; position is the code
     origins: tuple[float, ...]  # subtracted before rounding to the working precision
     kinds: tuple[Kind, ...] | None = None  # None if they were not recorded
+
+    @classmethod
+    def of_numbers(cls, count: int, names: tuple[str, ...] | None = None) -> "Schema":
+        kind: Kind = "number"
+        return cls(names, (False,) * count, (None,) * count, (0,) * count, (kind,) * count)
+
+    def _fields(self) -> list[Any]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+    def select(self, features: list[int]) -> "Schema":
+        return Schema(*(own and tuple(own[at] for at in features) for own in self._fields()))
+
+    def with_columns(self, features: list[int], other: "Schema") -> "Schema":
+        """With those of `other` in these places."""
+
+        def merged(mine: tuple[Any, ...] | None, theirs: Any) -> Any:
+            found = dict(zip(features, theirs or (), strict=False))
+            return mine and tuple(found.get(*pair) for pair in enumerate(mine))
+
+        return Schema(*map(merged, self._fields(), other._fields()))
 
     def __len__(self) -> int:
         return len(self.categorical)
@@ -60,13 +81,20 @@ class Schema:
         """`values`, which hold `features`, measured from their origins."""
         if not any(self.origins):
             return values
-        origins = np.asarray(self.origins, object)[features]
+        origins = np.asarray(self.origins, object)
         if values.dtype.kind in "iu" and np.all(origins % 1 == 0):
-            return values.astype(int) - np.asarray(origins, np.int64)
-        return values - np.asarray(origins, np.float64)
+            return values.astype(int) - origins.astype(np.int64)[features]
+        return values - origins.astype(np.float64)[features]
 
-    def to_working(self, values: EitherArray) -> Array:
+    @overload
+    def to_working(self, values: SparseRows) -> SparseRows: ...
+    @overload
+    def to_working(self, values: EitherArray) -> Array: ...
+    def to_working(self, values: EitherArray | SparseRows) -> Array | SparseRows:
         """Whole rows as the trees see them."""
+        if isinstance(values, SparseRows):
+            own = floats(self.from_origins(values.values, values.columns), "X")
+            return dataclasses.replace(values, values=own, absent=self.to_working(values.absent))
         return floats(self.from_origins(values), "X")
 
     def to_user_units(self, threshold: EitherArray, feature: Selection) -> EitherArray:

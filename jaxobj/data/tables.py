@@ -37,7 +37,7 @@ def as_matrix(columns: list[np.ndarray]) -> np.ndarray:
     return np.stack(columns, dtype=np.result_type(np.float32, *{c.dtype for c in columns})).T
 
 
-def _names(columns: Sequence[object]) -> tuple[str, ...]:
+def column_names(columns: Sequence[object]) -> tuple[str, ...]:
     if not columns:
         raise ValueError("`X` has no columns.")
     names = tuple(map(str, columns))
@@ -71,7 +71,7 @@ def _are_dates(parsed: list[object]) -> bool:
 
 def learn_table(table: Table, categorical: Columns | None) -> tuple[np.ndarray, Schema]:
     """A training table's values and schema."""
-    names = _names(table.columns)
+    names = column_names(table.columns)
     declared = declared_categorical(categorical, names, len(names))
     learned = [
         _learn_column(in_common_type(column), position in declared)
@@ -88,7 +88,7 @@ def matching_positions(columns: Sequence[object], schema: Schema) -> Sequence[in
         raise ValueError(f"`X` has {len(columns)} columns, but training had {len(schema)}.")
     if schema.names is None or tuple(columns) == schema.names:
         return range(len(schema))
-    by_name = {name: position for position, name in enumerate(_names(columns))}
+    by_name = {name: position for position, name in enumerate(column_names(columns))}
     if absent := [name for name in schema.names if name not in by_name]:
         raise ValueError(f"`X` lacks the training columns {absent}. It has {list(by_name)}.")
     return [by_name[name] for name in schema.names]

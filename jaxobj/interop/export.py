@@ -22,23 +22,36 @@ if TYPE_CHECKING:
 _NO_PARENT = 2**31 - 1
 
 
-def to_xgboost(model: Ensemble, *, category_codes: bool = False) -> "Booster":
+def to_xgboost(
+    model: Ensemble, *, category_codes: bool = False, sparse: bool | None = None
+) -> "Booster":
     """A `Booster` with the same margins, and a tree for each round and output.
 
     It matches a table's categories by value. With `category_codes` it takes their positions in
     `model.trees.schema.levels` instead, which is all that Treelite can read.
+
+    XGBoost cannot tell a sparse matrix's absent entry from NaN. With `sparse` both are 0, and
+    otherwise both are missing. If None, it is whether the model was trained on such a matrix.
     """
     xgboost = require("xgboost")
     model.require_single("to_xgboost")
     if is_traced(model):
         raise ValueError("A traced model cannot be exported. Call `to_xgboost` outside the trace.")
     model.status.check()
+    if sparse is None and model.trained_on == "sparse with gaps":
+        raise ValueError(
+            "The model was trained on a sparse matrix with missing values, and XGBoost cannot tell "
+            "those from absent entries. Pass `sparse=False`, and give it dense rows; or "
+            "`sparse=True`, to read both as 0."
+        )
     trees, intercept = jax.device_get((model.trees, model.intercept))
     _require_float32(trees)
     schema, outputs = trees.schema, intercept.size
     by_value = any(schema.levels) and not category_codes
     codes = {f: categories.codes(x) for f, x in enumerate(schema.levels) if x and by_value}
-    forest = _forest(trees, intercept, codes)
+    forest = _forest(
+        trees, intercept, codes, model.trained_on == "sparse" if sparse is None else sparse
+    )
     if by_value:
         forest["cats"] = categories.names(schema, xgboost.__version__)
     objective, base_score = xgboost_objective(model)
@@ -82,7 +95,9 @@ def _require_float32(trees: Tree) -> None:
             )
 
 
-def _forest(trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray]) -> dict[str, object]:
+def _forest(
+    trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray], is_sparse: bool
+) -> dict[str, object]:
     outputs = intercept.size
     if len(trees.left) == 0:  # one bare leaf, to hold the intercept
         arrays = {name: getattr(trees, name) for name in NODE_FIELDS}
@@ -96,7 +111,8 @@ def _forest(trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray]) ->
     trees = dataclasses.replace(trees, value=value)  # type: ignore[arg-type]
     stacked = trees.left.ndim - 1
     nodes = _nodes(
-        jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:stacked]), *x.shape[stacked:]), trees)
+        jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:stacked]), *x.shape[stacked:]), trees),
+        is_sparse,
     )
     entries: list[dict[str, object]] = []
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
@@ -121,7 +137,7 @@ def _forest(trees: Tree, intercept: np.ndarray, codes: dict[int, np.ndarray]) ->
     }
 
 
-def _nodes(trees: Tree) -> dict[str, EitherArray]:
+def _nodes(trees: Tree, is_sparse: bool) -> dict[str, EitherArray]:
     """XGBoost's `[rounds, nodes]` arrays. The nodes in use come first, as they do here."""
     ids = np.broadcast_to(np.arange(trees.left.shape[1], dtype=np.int32), trees.left.shape)
     # An unseen code goes left in XGBoost and with the missing values here, so at a categorical
@@ -143,7 +159,9 @@ def _nodes(trees: Tree) -> dict[str, EitherArray]:
         "split_indices": trees.feature[at],
         "split_conditions": np.where(trees.is_categorical, 0, trees.threshold)[at],
         "split_type": trees.is_categorical[at].astype(np.uint8),
-        "default_left": (trees.missing_left | is_swapped)[at].astype(np.uint8),
+        "default_left": (
+            (_zero_goes_left(trees) if is_sparse else trees.missing_left) ^ is_swapped
+        )[at].astype(np.uint8),
         "loss_changes": 2 * trees.gain[at] / trees.value.shape[2],
         "sum_hessian": _covers(trees)[at],
         "value": trees.value[at],
@@ -159,6 +177,12 @@ def _covers(trees: Tree) -> np.ndarray:
         below = covers[rounds, trees.left] + covers[rounds, trees.left + ~is_leaf]
         covers = np.where(is_leaf, covers, below)
     return covers
+
+
+def _zero_goes_left(trees: Tree) -> np.ndarray:
+    zero = -np.asarray(trees.schema.origins, float)[trees.feature]
+    in_set = (trees.left_categories[..., :1] & 2).any(-1)
+    return np.where(trees.is_categorical, in_set, ~(zero >= trees.threshold))
 
 
 def _category_sets(

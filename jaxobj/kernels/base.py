@@ -3,13 +3,16 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
+
+if TYPE_CHECKING:
+    from jaxobj.kernels.sparse import SparseCodes, SparseRows
 
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
@@ -34,6 +37,13 @@ class Codes(NamedTuple):
     by_row: Array  # [rows, features]
     by_feature: Array  # [features, rows]
     bundles: Bundles | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.by_row.shape
+
+    def at(self, row: Array, feature: Array) -> Array:
+        return self.by_feature[feature, row]
 
 
 class Block(NamedTuple):
@@ -233,6 +243,12 @@ class Kernel(abc.ABC):
     def map[S, T](self, function: Callable[["Kernel", S], T], arrays: S, most: int) -> T:
         """`function` of each entry along the first axis, with at `most` so many under way."""
 
+    def map_growth[S, T](
+        self, function: Callable[["Kernel", S], T], arrays: S, most: int, size: int
+    ) -> T:
+        """The same, where each grows a tree by its own `Scanner`, with `size` bytes of sums."""
+        return self.map(function, arrays, most)
+
     @abc.abstractmethod
     def nodes_at_a_time(self, width: int, sums: int) -> int:
         """Of a level, for JAX to scan, if each node has so many `sums`."""
@@ -265,6 +281,13 @@ class Kernel(abc.ABC):
         """
 
     @abc.abstractmethod
+    def sparse_partition(
+        self, codes: "SparseCodes", layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
+    ) -> Partition:  # fmt: skip
+        """The same for sparse rows, which are never sharded."""
+
+    @abc.abstractmethod
     def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:
         """How many of its feature's ascending, NaN-padded thresholds each value reaches."""
 
@@ -293,6 +316,18 @@ class Kernel(abc.ABC):
         self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int, turns: int
     ) -> Array:
         """`[rows, turns]`: the same for scalar leaves, with tree `t` in column `t % turns`."""
+
+    @abc.abstractmethod
+    def sparse_forest_sum(
+        self,
+        forest: Forest,
+        values: "SparseRows",
+        rows: Array,
+        trees: Array,
+        depth: int,
+        turns: int,
+    ) -> Array:
+        """`[rows, turns × outputs]`: either of those, for sparse rows."""
 
     @abc.abstractmethod
     def contributions(

@@ -86,6 +86,7 @@ class _Call(NamedTuple):
     choice: str
     axis: MeshAxis | None
     footprint: int
+    growth: int | None
     batches: tuple[tuple[bool, ...], ...] = ()  # which leaves each enclosing `vmap` maps
 
 
@@ -99,7 +100,9 @@ def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
         merged = (a if b is None else b for a, b in zip(leaves, own, strict=True))
         return _run(call._replace(batches=call.batches[:-1]), kernel, *merged)
 
-    return kernel.map(member, mapped, _BATCH_BYTES // call.footprint)
+    if call.growth is None or len(call.batches) > 1:
+        return kernel.map(member, mapped, _BATCH_BYTES // call.footprint)
+    return kernel.map_growth(member, mapped, _BATCH_BYTES // call.footprint, call.growth)
 
 
 def _plain(aval: Any) -> jax.core.ShapedArray:
@@ -192,6 +195,7 @@ def on_kernel[T](
     in_rows: PyTree = None,
     out_rows: PyTree = None,
     footprint: int | None = None,
+    growth: int | None = None,
     **options: Hashable,
 ) -> T:
     """`function(kernel, *arguments, **options)`, whose results must be in the user's precision.
@@ -199,13 +203,14 @@ def on_kernel[T](
     With `shards`, each device runs it on its own rows: `in_rows` and `out_rows` give each
     array's row axis, as `in_axes` does for `vmap`. `footprint` is the most working memory that
     one call needs on a GPU, in bytes. The default is in proportion to the largest argument.
+    `growth` is the size for `Kernel.map_growth`, if that applies.
     """
 
     def local(*arguments: PyTree) -> T:
         leaves, treedef = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
         memory = footprint or _BYTES_PER_ENTRY * max(1, *(leaf.size for leaf in leaves))
         axis = shards and shards.axis
-        call = _Call(function, tuple(options.items()), treedef, _choice.value, axis, memory)
+        call = _Call(function, tuple(options.items()), treedef, _choice.value, axis, memory, growth)
         return _bind(call, *leaves)
 
     return (local if shards is None else shards.map(local, in_rows, out_rows))(*arguments)

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple, cast, overload
 
 import jax
@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxobj._core.process import allows_nan, is_watched, refuse_forked_child
 from jaxobj._core.pytree import is_traced
-from jaxobj._core.types import EitherArray, PyTree
+from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import MeshAxis
 
 
@@ -64,7 +64,7 @@ def _automatic(mesh: Mesh | AbstractMesh) -> Mesh | AbstractMesh:
     return mesh.update_axis_types(dict(zip(mesh.axis_names, kinds, strict=True)))
 
 
-def row_shards(array: EitherArray) -> RowShards | None:
+def row_shards(array: Sized) -> RowShards | None:
     """How an array's rows are spread, if they are."""
     sharding = _sharding(array)
     if sharding and sharding.spec and sharding.spec[0] is not None:

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,8 @@ from jaxobj.kernels.base import (
     Summer,
 )
 from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
-from jaxobj.kernels.sides import goes_left
+from jaxobj.kernels.sides import goes_left, route
+from jaxobj.kernels.sparse import SparseCodes, SparseHistograms, SparseRows
 
 Blocks = tuple[Array, ...]  # `[nodes, channels, features, bins]` running sums, for each block
 
@@ -77,6 +78,14 @@ class XlaKernel(Kernel):
             return self.histograms(codes, layout, stats, node, shape)
         node = jnp.zeros(len(stats[0]), jnp.int32) if node is None else node
         return _Routed(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0))
+
+    def sparse_partition(
+        self, codes: SparseCodes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
+    ) -> Partition:  # fmt: skip
+        node = jnp.zeros(len(stats[0]), jnp.int32) if node is None else node
+        joined = jnp.where(node[:, None] >= 0, jnp.hstack(stats), 0)
+        return SparseHistograms(layout, self.wide, codes, joined, jnp.maximum(node, 0))
 
     def encode(self, values: Array, thresholds: Array, dtype: DTypeLike) -> Codes:
         features, width = thresholds.shape
@@ -135,6 +144,16 @@ class XlaKernel(Kernel):
         most = WALKED_TOGETHER // max(1, len(values) * len(apart.left))
         return self.map(column, jax.tree.map(lambda x: x.swapaxes(0, 1), apart), most).T
 
+    def sparse_forest_sum(
+        self, forest: Forest, values: SparseRows, rows: Array, trees: Array, depth: int, turns: int
+    ) -> Array:
+        def column(own: Forest) -> Array:
+            cells: Any = values  # it is indexed as an array is
+            return XlaKernel.forest_sum(self, own, cells, rows, trees // turns, depth)
+
+        apart = jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
+        return jax.vmap(column, 1, 1)(apart).reshape(len(values), -1)
+
     def contributions(
         self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,
         turns: int,
@@ -183,17 +202,6 @@ def with_siblings(parents: Blocks, lighter: Blocks, level: Level, width: int) ->
         return sums.reshape(-1, *part.shape[1:])[:width]
 
     return tuple(map(both, parents, lighter))
-
-
-def route(level: Level, codes: Codes, node: Array) -> tuple[Array, Array]:
-    """Each row's next node and, if that is the lighter of two new siblings, their rank; else −1."""
-    row = jnp.arange(len(node), dtype=jnp.int32)
-    own = jnp.clip(node - level.first, 0, len(level.left) - 1)
-    moves = (node >= level.first) & (node < level.stop) & (level.left[own] > node)
-    went_left = level.goes_left[own, codes.by_feature[level.feature[own], row]]
-    moved = jnp.where(moves, level.left[own] + ~went_left, node)
-    is_lighter = moves & (went_left == level.left_is_lighter[own])
-    return moved, jnp.where(is_lighter, (moved - level.stop) // 2, -1)
 
 
 @pytree

@@ -10,16 +10,22 @@ from jax import Array
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Choice, Kernel, Shape, Stats
 from jaxobj.kernels.gpu import footprints
+from jaxobj.kernels.sparse import SparseCodes
 from jaxobj.splits.candidates import (
     block_candidates,
 )
-from jaxobj.splits.nodes import best_splits, partition
+from jaxobj.splits.nodes import best_splits, partition, sparse_chunk, sums_by_node
 from jaxobj.splits.scan import Gains, Search
 from jaxobj.splits.stats import Channels
 
 
 def footprint(data: BinnedData, nodes: int, channels: Channels) -> int:
     size, rows = channels.size, len(data) // (data.shards.size if data.shards else 1)
+    if isinstance(data.stored, SparseCodes):  # each entry holds its row's sums
+        nodes, rows = (
+            min(nodes, sparse_chunk(data, channels)),
+            rows + len(data.stored.by_row.columns),
+        )
     return footprints.of_histograms(data.layout, rows, nodes, size, channels.is_full)
 
 
@@ -38,9 +44,7 @@ def all_gains(
     *,
     nodes: int,
 ) -> Gains:
-    histograms = kernel.histograms(
-        data.stored, data.layout, stats, node, Shape(nodes, nodes, nodes)
-    )
+    histograms = sums_by_node(kernel, data, stats, node, nodes)
 
     def widened(x: Array, fill: float) -> Array:
         padding = (0, 0), (0, 0), (0, max(0, data.bins - 1 - x.shape[2])), (0, 0)

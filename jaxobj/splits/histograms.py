@@ -10,16 +10,17 @@ from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, Status, first_fault, flag_non_finite, settle
 from jaxobj._core.types import Numbers
 from jaxobj.data.binning import BinnedData
-from jaxobj.kernels.base import Kernel, Shape
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.splits.binned import by_feature, footprint
+from jaxobj.splits.nodes import sums_by_node
 from jaxobj.splits.stats import Channels
 
 
 def _sums(kernel: Kernel, data: BinnedData, values: Array) -> Array:
     stats = values, jnp.zeros_like(values[:, :1])  # kernels add at least two channels
-    found = kernel.histograms(data.stored, data.layout, stats, None, Shape(1, 1, 1))
+    found = sums_by_node(kernel, data, stats, None, 1)
     parts = []
     for index, block in enumerate(data.blocks):
         sums = jnp.diff(found.running(1, index)[0, :-1], prepend=0).astype(values.dtype)

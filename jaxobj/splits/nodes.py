@@ -1,6 +1,8 @@
 """The best split of each of a partition's newest nodes: by its own scan, or else by JAX's."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jaxobj._core.control import put, take
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import (
     Choice,
+    Histograms,
     Index,
     Kernel,
     Partition,
@@ -19,18 +22,42 @@ from jaxobj.kernels.base import (
     Stats,
     Summer,
 )
+from jaxobj.kernels.sparse import SparseCodes
 from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned, with_known_categories
 from jaxobj.splits.scan import Pick, Search
+from jaxobj.splits.stats import Channels
+
+_SPARSE_SUMS = 2**25
+
+
+def _start(kernel: Kernel, data: BinnedData) -> Callable[..., Partition]:
+    if isinstance(data.stored, SparseCodes):
+        return functools.partial(kernel.sparse_partition, data.stored, data.layout)
+    return functools.partial(kernel.partition, data.stored, data.layout)
+
+
+def sums_by_node(
+    kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, nodes: int
+) -> Histograms:
+    shape = Shape(nodes, nodes, nodes)
+    rows = _start(kernel, data)(stats, node, shape, is_usable=None, shows_sums=True)
+    assert isinstance(rows, Summer)
+    return rows.newest(0, nodes)
+
+
+def sparse_chunk(data: BinnedData, channels: Channels) -> int:
+    """How many nodes of sparse rows JAX may scan at a time."""
+    return 2 ** (max(1, _SPARSE_SUMS // (data.layout.size * channels.size)).bit_length() - 1)
 
 
 def partition(
     kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, search: Search, shape: Shape
 ) -> tuple[Partition, Search]:
     """The rows at their roots, and the search with what those show."""
-    rows = kernel.partition(
-        data.stored, data.layout, stats, node, shape,
-        is_usable=search.is_usable, shows_sums=search.channels.is_full or search.score is not None,
-    )  # fmt: skip
+    shows_sums = search.channels.is_full or search.score is not None
+    rows = _start(kernel, data)(
+        stats, node, shape, is_usable=search.is_usable, shows_sums=shows_sums
+    )
     if isinstance(rows, Summer) and shape.roots == 1:
         root = rows.newest(0, 1)
         search = dataclasses.replace(search, noise=root.noise(search.dtype))
@@ -70,6 +97,7 @@ def best_splits(
     assert isinstance(rows, Summer)
     sums = rows.newest(first, width)
     chunk = kernel.nodes_at_a_time(width, data.layout.size * search.channels.size)
+    chunk = min(chunk, sparse_chunk(data, search.channels)) if data.is_sparse else chunk
 
     def scan(index: Index, picks: tuple[Pick, Array]) -> tuple[Pick, Array]:
         bounds, is_allowed = take((search.bounds, search.is_allowed), index * chunk, chunk)

@@ -19,6 +19,7 @@ from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
+from jaxobj.kernels.sparse import SparseRows
 from jaxobj.splits import binned, exact
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.scan import Search
@@ -152,9 +153,9 @@ def _read_features(
     if isinstance(X, BinnedData):
         return X.anonymous(), X.schema
     values, schema = learn_features(X, None, None)
-    if any(schema.categorical) or row_shards(values):
+    if isinstance(values, SparseRows) or any(schema.categorical) or row_shards(values):
         raise ValueError(
-            "The exact search takes neither categorical columns nor sharded rows. Pass `max_bins`."
+            "The exact search takes no categories, and no sparse or sharded rows. Pass `max_bins`."
         )
     return schema.to_working(values), schema
 

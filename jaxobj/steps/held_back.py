@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import GOLDEN, mixed
+from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 from jaxobj.splits.newton import Sums, leaf_weight
@@ -25,10 +26,13 @@ _COMMON = 0.005  # of the rows: with labels that common, holding some back would
 EVIDENCE = 4  # typical rows' changes that a gain must exceed, so that a few rows cannot mislead
 
 
+def _mark(values: Array) -> Array:
+    return mixed(values.astype(jnp.float32).view(jnp.uint32))
+
+
 def _marks(columns: Array) -> Array:
     """A hash of each row, whatever the order of its columns."""
-    bits = columns.reshape(len(columns), -1).astype(jnp.float32).view(jnp.uint32)
-    return mixed(mixed(bits).sum(1, jnp.uint32))
+    return mixed(_mark(columns.reshape(len(columns), -1)).sum(1, jnp.uint32))
 
 
 def _copies(marks: Array, counts: Array) -> Array:
@@ -64,13 +68,13 @@ def held_back_blindly(rows: Rows) -> Array:
     return _share_of(jnp.where(are_distinct, labels, _by_place(counts)))
 
 
-def held_back(rows: Rows, codes: Array) -> Array:
+def held_back(rows: Rows, data: BinnedData) -> Array:
     """Which rows. They are chosen by their features, so that copies of a row stay together.
 
     But where the same features recur with other labels, that would hide whole cells of the table.
     Then they are chosen by their place.
     """
-    counts, features = _counts(rows), _marks(codes)
+    counts, features = _counts(rows), mixed(data.row_sums(_mark))
     labels = _by_label(rows)
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()

@@ -43,6 +43,8 @@ def _is_thin(categories: Array | np.ndarray, rows: Array | int) -> Array | np.nd
 
 def columns_to_rank(data: BinnedData, rows: Rows) -> tuple[int, ...]:
     """Those that may prove thin, so far as that can be known before compiling."""
+    if data.is_sparse:
+        return ()
     most = data.layout.spans()[1] * data.is_categorical
     if data.categories is None or is_traced(data.categories):
         return tuple(np.flatnonzero(_is_thin(most, 0)).tolist())
@@ -124,4 +126,4 @@ def with_ranks(data: BinnedData, columns: tuple[int, ...], rows: Rows, g: Array)
     g = g / jnp.where(g.any(0), abs(g).max(0), 1)[None]
     g -= rows.weighted(jnp.broadcast_to(rows.total(g) / rows.total_weight(), g.shape))
     column = functools.partial(_column, rows, g, folds_by_place(rows, _FOLDS), data.bins)
-    return Ranked.of(data, columns, *lax.map(column, data.stored.by_feature[np.array(columns)]))
+    return Ranked.of(data, columns, *lax.map(column, data.dense.by_feature[np.array(columns)]))

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import along_rows
 from jaxobj._core.control import only_if
+from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
 from jaxobj.steps.curvature import Shape, shape_at, true_shape
@@ -32,14 +33,14 @@ class Plan(NamedTuple):
 
     @classmethod
     def holding_back(
-        cls, look: Look, index: Array, rows: Rows, codes: Array, earlier: "Plan | None",
+        cls, look: Look, index: Array, rows: Rows, data: BinnedData, earlier: "Plan | None",
         learns: bool,
     ) -> "Plan":  # fmt: skip
         """Rows that an `earlier` plan held back stay so, since no tree has seen them."""
         is_held, holds_back = jnp.zeros(len(rows), bool), look.has_scale | learns
         if earlier is not None and earlier.is_held is not None:
             is_held = earlier.is_held & holds_back
-        choose = functools.partial(held_back, lax.stop_gradient(rows), codes)
+        choose = functools.partial(held_back, lax.stop_gradient(rows), data)
         return cls(look, index, only_if(holds_back & ~is_held.any(), choose, is_held), holds_back)
 
     def rescaled(self, at: "Round") -> "Plan":

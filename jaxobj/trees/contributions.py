@@ -12,6 +12,7 @@ from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj.kernels.base import Forest, Kernel, Paths
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
+from jaxobj.kernels.sparse import SparseRows
 from jaxobj.trees.paths import Survey, survey_forest
 from jaxobj.trees.predict import Batch, safe_forest
 from jaxobj.trees.tree import Tree, once_for_each, to_walk
@@ -47,8 +48,9 @@ class Explainer:
         shape = (rows, *self.margin_shape, features + 1)
         found = jnp.zeros(shape, forest.value.dtype)
         if len(forest.left) and rows:
+            values = batch.values.dense() if isinstance(batch.values, SparseRows) else batch.values
             found = on_kernel(
-                _shapley_values, jax.lax.stop_gradient(batch.values), forest, self.survey.paths,
+                _shapley_values, jax.lax.stop_gradient(values), forest, self.survey.paths,
                 batch.rows, rounds * self.turns, depth=self.depth, turns=self.turns,
                 shards=batch.shards, in_rows=(0, None, None, None, None), out_rows=0,
                 footprint=footprints.of_explaining(math.prod(shape)),

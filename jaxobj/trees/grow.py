@@ -76,10 +76,12 @@ def grow_on(
         rules, channels, data.has_missing, min_rows=limits.min_rows, monotone=signs,
         is_usable=limits.is_usable, luck=limits.luck, score=score.traced(g, h) if score else None,
     )  # fmt: skip
+    sums = limits.sizes.kept * data.layout.size + len(data)
     tree, leaf = on_kernel_for(score)(
         grow, *lax.stop_gradient((data, stats, counts, search, limits)),
         shards=data.shards, in_rows=(data.row_axes(), 0, 0, None, None), out_rows=(None, 0),
         footprint=footprint(data, limits.sizes.width, channels),
+        growth=None if channels.is_full or score or data.is_sparse else 8 * channels.size * sums,
     )  # fmt: skip
     weights = functools.partial(_newton_weights, data.shards)
     value = with_tangent_of(weights, tree.value, tree, leaf, stats, search)

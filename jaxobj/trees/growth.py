@@ -1,4 +1,7 @@
-"""Which nodes split, and in what order: level by level, or the best first."""
+"""Which nodes split, and in what order: level by level, or the best first.
+
+Under `vmap`, a finished tree takes idle steps. A loop would otherwise copy its sums at every step.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.control import put, take
+from jaxobj._core.control import in_any_member, put, take
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Choice, Index, Kernel, Level, Partition, Shape, Stats
 from jaxobj.splits.nodes import best_splits, partition
@@ -109,7 +112,7 @@ def _in_a_loop(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
         return depth + 1, below, put(nodes, own, frontier.first)
 
     _, last, nodes = lax.while_loop(
-        lambda state: (state[0] < most) & (state[1].first < state[1].stop),
+        lambda state: in_any_member((state[0] < most) & (state[1].first < state[1].stop)),
         add_level,
         (
             jnp.int32(0),
@@ -184,7 +187,7 @@ def _best_first(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
     nodes = grower.no_nodes(0, sizes.nodes)
     zeros, (first, made) = nodes.choice, jnp.arange(2, dtype=jnp.int32)
     last = lax.while_loop(
-        lambda queue: (queue.first < queue.made) & (queue.made < sizes.nodes),
+        lambda queue: in_any_member((queue.first < queue.made) & (queue.made < sizes.nodes)),
         split_one,
         _Queue(rows, nodes, grower.roots(sizes.nodes), zeros.gain, zeros.feature, first, made),
     )

@@ -18,6 +18,8 @@ from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Interactions, Monotone
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.schema import Schema, column_position
+from jaxobj.kernels.dispatch import runs_natively
+from jaxobj.kernels.sparse import SparseCodes
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.stats import Channels
 from jaxobj.trees.monotone import read_monotone
@@ -146,11 +148,14 @@ def read_limits(
     shape = f"depth {sizes.depth}"
     if sizes.is_best_first:
         option, shape = "max_leaves", f"{sizes.leaves} leaves"
+    # A CPU may hold two levels, and the lighter siblings before they are merged.
+    needed = 20 * sizes.kept * data.layout.size * channels.size
+    if isinstance(data.stored, SparseCodes) and runs_natively() and not channels.is_full:
+        needed = 14 * len(data.stored.by_row.columns) * channels.size
+    elif data.is_sparse or jax.default_backend() != "cpu":
+        needed = footprint(data, sizes.width, channels)
     require_memory(
-        # A CPU may hold two levels, and the lighter siblings before they are merged.
-        20 * sizes.kept * data.layout.size * channels.size
-        if jax.default_backend() == "cpu"
-        else footprint(data, sizes.width, channels),
+        needed,
         f"The histograms for {shape}, {data.layout.size} bins and {channels.outputs} outputs",
         f"Lower `{option}` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
     )

@@ -14,14 +14,16 @@ from jaxobj._core.arrays import constant
 from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.staging import first_rows, on_host, staged
-from jaxobj._core.types import EitherArray, Numbers, PyTree
+from jaxobj._core.types import Numbers, PyTree
 from jaxobj.data.binning import BinnedData
-from jaxobj.data.features import match_features
+from jaxobj.data.features import Matrix, as_values, match_features
 from jaxobj.data.schema import Schema
+from jaxobj.data.sparse import some_rows
 from jaxobj.kernels.base import Forest, Index, Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
+from jaxobj.kernels.sparse import SparseRows, Values
 from jaxobj.trees.soundness import poisoned
 
 _BATCH_CELLS = 2**22
@@ -50,8 +52,16 @@ class Trees(Protocol):
 
 
 def _forest_sum(
-    kernel: Kernel, values: Array, forest: Forest, rows: Array, trees: Array, depth: int, turns: int
+    kernel: Kernel,
+    values: Values,
+    forest: Forest,
+    rows: Array,
+    trees: Array,
+    depth: int,
+    turns: int,
 ) -> Array:
+    if isinstance(values, SparseRows):
+        return kernel.sparse_forest_sum(forest, values, rows, trees, depth, turns)
     if turns == 1:
         return kernel.forest_sum(forest, values, rows, trees, depth)
     return kernel.forest_sum_in_turns(forest, values, rows, trees, depth, turns)
@@ -69,7 +79,7 @@ def safe_forest(trees: Trees, features: int, is_sound: bool) -> tuple[Forest, in
 
 
 def walk(
-    values: Array, rows: Index, shards: RowShards | None, trees: Trees, count: Index,
+    values: Values, rows: Index, shards: RowShards | None, trees: Trees, count: Index,
     is_sound: bool = True,
 ) -> Array:  # fmt: skip
     """The sum of each row's leaves in the first `count` rounds of `trees`."""
@@ -87,7 +97,7 @@ def walk(
 class Batch(NamedTuple):
     """Rows inside a compiled program. Those from `rows` on are padding."""
 
-    values: Array
+    values: Values
     offset: Array | None
     rows: Array
     shards: RowShards | None
@@ -100,7 +110,7 @@ class Batch(NamedTuple):
 @program(static_argnums=(0, 1, 2), most=SMALL)
 def _apply[T](
     function: Callable[..., T], shards: RowShards | None, is_sound: bool, owner: PyTree,
-    values: Array | BinnedData, offset: Array | None, rows: Array, *more: Array,
+    values: Values | BinnedData, offset: Array | None, rows: Array, *more: Array,
 ) -> T:  # fmt: skip
     if isinstance(values, BinnedData):
         values = values.values()
@@ -125,8 +135,8 @@ def _require_same_bins(data: BinnedData, trees: Trees) -> None:
 @overload
 def read_rows_to_predict(X: BinnedData, trees: Trees) -> BinnedData: ...
 @overload
-def read_rows_to_predict(X: Numbers, trees: Trees) -> EitherArray: ...
-def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> EitherArray | BinnedData:
+def read_rows_to_predict(X: Numbers, trees: Trees) -> Matrix: ...
+def read_rows_to_predict(X: Numbers | BinnedData, trees: Trees) -> Matrix | BinnedData:
     if isinstance(X, BinnedData):
         _require_same_bins(X, trees)
         return X
@@ -145,8 +155,8 @@ class RowProgram[T]:
         self.function, self.owner, self.trees = function, owner, trees
         self.schema = trees.schema
         self.is_sound, self.is_traced = not is_traced(trees), is_traced(owner)
-        self.most_rows = max(1, _BATCH_CELLS // max(len(trees.schema), math.prod(shape)))
-        self.programs = weakref.WeakValueDictionary[tuple[int, bool], Callable[..., T]]()
+        self.result_size = math.prod(shape)
+        self.programs = weakref.WeakValueDictionary[tuple[int, bool, bool], Callable[..., T]]()
 
     def __call__(
         self, X: Numbers | BinnedData, read_offset: Callable[[int], Array | None] | None,
@@ -163,26 +173,40 @@ class RowProgram[T]:
             shards = row_shards(values) if isinstance(values, jax.Array) else None
             is_far = isinstance(values, jax.Array) and (shards or jax.default_backend() != "cpu")
             if rows and not (is_far or self.is_traced or is_traced(values, offset, more)):
-                return self.in_batches(
-                    on_host(values), None if offset is None else on_host(offset), *more
-                )
-            values, offset = with_rows_on(shards, (self.schema.to_working(values), offset))
+                own = values if isinstance(values, SparseRows) else on_host(values)
+                return self.in_batches(own, None if offset is None else on_host(offset), *more)
+            values, offset = with_rows_on(shards, (as_values(values, self.schema), offset))
         fixed = self.function, shards, self.is_sound, self.owner
         found: T = _apply(*fixed, values, offset, constant(rows, np.int32), *more)
         return found
 
-    def in_batches(self, values: np.ndarray, offset: np.ndarray | None, *more: Array) -> T:
+    def _part(self, values: np.ndarray | SparseRows, start: int, size: int) -> Values | np.ndarray:
+        if isinstance(values, SparseRows):
+            return self.schema.to_working(some_rows(values, start, start + size, size))
+        return staged(self.schema.from_origins(values[start : start + size]), size)
+
+    def in_batches(
+        self, values: np.ndarray | SparseRows, offset: np.ndarray | None, *more: Array
+    ) -> T:
         """For one or more rows that have been read, where nothing is traced."""
         rows, results = len(values), list[T]()
-        size = min(self.most_rows, 8 ** -(-(rows - 1).bit_length() // 3))
+        is_sparse = isinstance(values, SparseRows)
+        width = len(values.columns) // rows if isinstance(values, SparseRows) else len(self.schema)
+        most = _BATCH_CELLS // max(
+            1 << width.bit_length() if is_sparse else width, self.result_size
+        )
+        size = min(max(1, most), 8 ** -(-(rows - 1).bit_length() // 3))
         for start in range(0, rows, size):
             arguments = (
                 self.function, None, self.is_sound, self.owner,
-                staged(self.schema.from_origins(values[start : start + size]), size),
+                self._part(values, start, size),
                 None if offset is None else staged(offset[start : start + size], size),
                 constant(min(size, rows - start), np.int32), *more,
             )  # fmt: skip
-            if (chosen := self.programs.get(key := (size, offset is None))) is None:
+            key = size, offset is None, is_sparse
+            if (
+                is_sparse or (chosen := self.programs.get(key)) is None
+            ):  # its entries vary in number
                 chosen = self.programs[key] = _apply.chosen_for(*arguments)
             with jax.transfer_guard_host_to_device("allow"):  # as `device_put` does, but sooner
                 results.append(chosen(*arguments))

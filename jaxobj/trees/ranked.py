@@ -1,6 +1,7 @@
 """Growing on categories' ranks as extra columns, and turning those splits into sets."""
 
 import dataclasses
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +42,9 @@ class Ranked:
             x.reshape(-1, *x.shape[2:]) for x in (of_rows, of_codes, is_telling)
         )
         wider = with_columns(data, with_rows_on(data.shards, of_rows.T), RANK_BINS)
-        return cls(wider, columns, of_codes, is_telling, is_present, is_thin, data.values())
+        return cls(
+            wider, columns, of_codes, is_telling, is_present, is_thin, cast(Array, data.values())
+        )
 
     @property
     def _features(self) -> int:

@@ -10,18 +10,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.custom_batching import custom_vmap
 from llvmlite import binding
 
 from jaxobj._core.process import uninterrupted
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Index
 from jaxobj.kernels.cpu import ffi_layout, machine_code
-from jaxobj.kernels.cpu.operands import CONTROL_TASKS
 
 _TARGET = "jaxobj_loop"
 _HUGE_PAGE = 2**21
@@ -67,6 +67,10 @@ def _register_loop(loop: str, operands: PyTree) -> int:
     return key
 
 
+def integers(*values: Array | int) -> Array:
+    return jnp.stack([jnp.asarray(value, jnp.int32) for value in values])
+
+
 def launch(
     loop: str,
     tasks: Index,
@@ -74,21 +78,48 @@ def launch(
     *,
     updates: Sequence[PyTree] = (),
     outputs: Sequence[PyTree] = (),
+    threads: int | None = None,
 ) -> Sequence[PyTree]:
     """Run a `module.function` of `loops` on `(*inputs, *updates, *outputs)`, for every task.
 
     Each is an array, None or a tuple of those. `updates` change in place, and `outputs`, given by
-    `room`, start uninitialised. Both are returned.
+    `room`, start uninitialised. Both are returned. Under one `vmap`, so many `threads` share all
+    the members' tasks.
     """
     key = _register_loop(loop, (*inputs, *updates, *outputs))
     results, structure = jax.tree.flatten((*updates, *outputs))
-    results = [room(x.shape, x.dtype) for x in results]
     read, changed = jax.tree.leaves(inputs), jax.tree.leaves(updates)
-    aliases = {1 + len(read) + i: i for i in range(len(changed))}
-    size = results[0].size * results[0].dtype.itemsize
-    is_huge = sys.platform == "linux" and not changed and size >= 2 * _HUGE_PAGE
-    control: Any = np.array([key, 0, len(read), size * is_huge], np.int64)
-    place = np.arange(len(control)) == CONTROL_TASKS
-    control = (np if isinstance(tasks, int) else jnp).where(place, tasks, control)
-    call = jax.ffi.ffi_call(_TARGET, results, input_output_aliases=aliases)
-    return jax.tree.unflatten(structure, call(control, *read, *changed))
+    count = len(read)
+
+    def call(members: int, is_mapped: Sequence[bool], *operands: Array) -> Sequence[Array]:
+        lead = (members,) if any(is_mapped) else ()
+        rooms = [room((*lead, *x.shape), x.dtype) for x in results]
+        arrays = zip(
+            [*operands[:count], *rooms], [*is_mapped[:count], *[lead] * len(rooms)], strict=True
+        )
+        strides = [_bytes(x) // members if is_own else -1 for x, is_own in arrays]
+        size = _bytes(rooms[0])
+        is_huge = sys.platform == "linux" and not changed and size >= 2 * _HUGE_PAGE
+        control = key, tasks, threads or tasks, members, count, size * is_huge, *strides
+        xp = np if isinstance(tasks, int) else jnp
+        aliases = {1 + count + i: i for i in range(len(changed))}
+        return jax.ffi.ffi_call(_TARGET, rooms, input_output_aliases=aliases)(
+            xp.array(control, np.int64), *operands
+        )
+
+    def batch(members: int, is_mapped: Sequence[bool], *operands: Array) -> tuple[PyTree, PyTree]:
+        own = zip(operands[count:], is_mapped[count:], strict=True)
+        each = (x if mapped else jax.lax.broadcast(x, (members,)) for x, mapped in own)
+        return list(call(members, is_mapped, *operands[:count], *each)), [True] * len(results)
+
+    def alone(*operands: Array) -> list[Array]:
+        return list(call(1, [False] * len(operands), *operands))
+
+    if threads is not None:
+        alone = custom_vmap(alone)
+        alone.def_vmap(batch)
+    return jax.tree.unflatten(structure, alone(*read, *changed))
+
+
+def _bytes(array: PyTree) -> int:
+    return array.size * array.dtype.itemsize

@@ -22,7 +22,14 @@ from llvmlite import binding
 from jaxobj.kernels.cpu.operands import ENTRY
 
 ARCHIVE = Path(__file__).with_name("loops.zip")
-_SOURCES = "base.py", "formulae.py", "cpu/ffi_layout.py", "cpu/operands.py", "cpu/loops/*.py"
+_SOURCES = (
+    "base.py",
+    "formulae.py",
+    "sparse.py",
+    "cpu/ffi_layout.py",
+    "cpu/operands.py",
+    "cpu/loops/*.py",
+)
 
 
 @functools.cache

@@ -1,13 +1,17 @@
 """The kernel that launches the Numba loops."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import joblib
 import numpy as np
 from jax import Array
 
+from jaxobj._core.control import in_groups
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels.base import (
     BUNDLE_BINS,
@@ -16,6 +20,7 @@ from jaxobj.kernels.base import (
     Codes,
     Forest,
     Index,
+    Kernel,
     Layout,
     Level,
     Partition,
@@ -25,31 +30,42 @@ from jaxobj.kernels.base import (
     Shape,
     Stats,
 )
-from jaxobj.kernels.cpu.ffi import launch, room
+from jaxobj.kernels.cpu.ffi import integers, launch, room
 from jaxobj.kernels.cpu.operands import (
     CACHED_BYTES,
     LANES,
     PART_ROWS,
     PARTS,
     SPARE,
-    Answer,
     Lists,
     Pool,
     Table,
     Values,
+    room_for_answer,
     staggered,
 )
 from jaxobj.kernels.cpu.plain import CpuKernel
+from jaxobj.kernels.cpu.sparse import SparsePartition
 from jaxobj.kernels.shapley import points_for, rules_up_to
+from jaxobj.kernels.sparse import SparseCodes, SparseRows
 from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
 _USUAL_DEPTH = 16  # few rows go further, however deep a tree may be
+_SIDE_BY_SIDE_BYTES = 2**23  # of one tree's sums, at most, so that a few stay in the cache
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
 
 
 def tasks_for(steps: int) -> int:
     return max(1, min(joblib.cpu_count(), steps // _STEPS_PER_TASK))
+
+
+def _spread(steps: int, members: int) -> dict[str, Any]:
+    """How to launch a loop for one of so many trees, which grow side by side."""
+    if members == 1:
+        return dict(tasks=tasks_for(steps))
+    threads = tasks_for(steps * members)
+    return dict(tasks=min(threads, -(-2 * threads // members)), threads=threads)
 
 
 def _buffers(threads: int, rows: int, size: int) -> int:
@@ -58,15 +74,25 @@ def _buffers(threads: int, rows: int, size: int) -> int:
     return threads + min(parts, rows // PART_ROWS) * (threads > 1)
 
 
-def _integers(*values: Any) -> Array:
-    return jnp.stack([jnp.asarray(value, jnp.int32) for value in values])
-
-
 def _one(value: Index) -> Array:
     return jnp.asarray(value, jnp.int32)[None]
 
 
 class NativeKernel(CpuKernel):
+    def map_growth[S, T](
+        self, function: Callable[[Kernel, S], T], arrays: S, most: int, size: int
+    ) -> T:
+        """A small tree's steps are too short to share, so each thread takes other trees' steps."""
+        cores, count = joblib.cpu_count(), len(jax.tree.leaves(arrays)[0])
+        if size > _SIDE_BY_SIDE_BYTES or count == 1 or self.axis is not None:
+            return self.map(function, arrays, most)
+
+        def group(own: S) -> T:
+            kernel = dataclasses.replace(self, members=len(jax.tree.leaves(own)[0]))
+            return jax.vmap(functools.partial(function, kernel))(own)
+
+        return in_groups(group, arrays, max(3, 2 * cores * _SIDE_BY_SIDE_BYTES // size))
+
     def partition(
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape, *, is_usable: Array | None, shows_sums: bool,
@@ -75,7 +101,19 @@ class NativeKernel(CpuKernel):
             return super().partition(
                 codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
             )
-        return _start(codes, layout, stats, node, shape, is_usable)
+        return _start(codes, layout, stats, node, shape, is_usable, self.members)
+
+    def sparse_partition(
+        self, codes: SparseCodes, layout: Layout, stats: Stats, node: Array | None,
+        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
+    ) -> Partition:  # fmt: skip
+        if shows_sums or shape.roots > 1 or codes.index is None:
+            return super().sparse_partition(
+                codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
+            )
+        return SparsePartition.of(
+            codes.index, codes.by_row.absent, layout, stats, node, shape, is_usable
+        )
 
     def own_running_sums(
         self, codes: Array, layout: Layout, stats: Stats, slot: Array | None,
@@ -118,7 +156,23 @@ class NativeKernel(CpuKernel):
         return launch(
             "forest.sum_forest",
             1 if most == 1 else jnp.clip(wanted, 1, most),
-            [_integers(trees, depth, rows), values, forest],
+            [integers(trees, depth, rows), values, forest],
+            min(len(values), tasks_for(len(values) * len(forest.left) * depth // 4)),
+            [integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, forest],
+            outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
+        )[0]
+
+    def sparse_forest_sum(
+        self, forest: Forest, values: SparseRows, rows: Any, trees: Any, depth: int, turns: int
+    ) -> Array:
+        sizes = integers(jnp.minimum(trees, len(forest.left)), depth, rows)
+        return launch(
+            "sparse_forest.sum_forest",
+            min(
+                len(values),
+                tasks_for(len(values.columns) + len(values) * len(forest.left) * depth // 4),
+            ),
+            [sizes, tuple(jax.tree.leaves(values)), forest],
             outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
         )[0]
 
@@ -127,7 +181,7 @@ class NativeKernel(CpuKernel):
         turns: int,
     ) -> Array:  # fmt: skip
         (size, features), dtype = values.shape, forest.value.dtype
-        sizes = _integers(jnp.minimum(trees, len(forest.left)), depth, rows)
+        sizes = integers(jnp.minimum(trees, len(forest.left)), depth, rows)
         return launch(
             "shapley.explain_forest",
             min(-(-size // LANES), tasks_for(size * forest.value.size)),
@@ -138,10 +192,11 @@ class NativeKernel(CpuKernel):
 
 def _start(
     codes: Codes, layout: Layout, stats: Stats, node: Array | None, shape: Shape,
-    is_usable: Array | None,
+    is_usable: Array | None, members: int = 1,
 ) -> "_NativePartition":  # fmt: skip
     (rows, features), channels = codes.by_row.shape, sum(x.shape[1] for x in stats)
-    tasks, outputs, none = tasks_for(4 * rows), stats[0].shape[1], jnp.zeros((0, 1), stats[0].dtype)
+    spread = _spread(4 * rows, members)
+    tasks, outputs, none = spread["tasks"], stats[0].shape[1], jnp.zeros((0, 1), stats[0].dtype)
     lanes = 2 if channels == 2 else 4 if channels <= 4 else -(-channels // 8) * 8
     numbers = np.array([outputs, outputs if len(stats) == 2 else channels - 1])
     if outputs == stats[1].shape[1] == 1:
@@ -165,20 +220,25 @@ def _start(
     # The pool is made here since, unlike `jnp.empty`, that leaves its pages untouched.
     pool, lists, sizes = launch(
         "fill.start_tree",
-        tasks,
-        [np.array([rows, shape.roots]), np.zeros(0, np.int32) if node is None else node, values],
+        inputs=[
+            np.array([rows, shape.roots]),
+            np.zeros(0, np.int32) if node is None else node,
+            values,
+        ],
         outputs=[pool, lists, room((shards, lanes + 1), np.float64)],
+        **spread,
     )
     is_usable = jnp.zeros(0, bool) if is_usable is None else is_usable
     (starts, widths), each = layout.spans(), np.arange(features, dtype=np.int32)
     alone = Bundles(np.zeros((0, 0), codes.by_row.dtype), each, each, 0 * each, widths)
     table = Table(codes.by_row, values, starts, codes.bundles or alone, is_usable)
-    return _NativePartition(layout, codes.by_feature, table, sizes, lists, pool)
+    return _NativePartition(layout, members, codes.by_feature, table, sizes, lists, pool)
 
 
 @pytree
 class _NativePartition(Scanner):
     layout: Layout = static()
+    members: int = static()
     columns: Array  # the codes, by feature
     table: Table
     sizes: Array
@@ -190,31 +250,23 @@ class _NativePartition(Scanner):
     ) -> tuple[Pool, Any]:
         table, lanes, bins = self.table, self.sizes.shape[1] - 1, staggered(self.layout.size)
         scans = 4 * min(max(width, 4), 32) * bins  # deeper levels have fewer bins in use
-        threads = tasks_for((table.codes.size + scans) * lanes // 8)
+        spread = _spread((table.codes.size + scans) * lanes // 8, self.members)
         bins += table.bundles.codes.shape[1] * staggered(BUNDLE_BINS)
-        buffers = _buffers(threads, len(table.codes), 8 * bins * min(lanes, 8))
+        buffers = _buffers(spread["tasks"], len(table.codes), 8 * bins * min(lanes, 8))
         pool, _, _, answer = launch(
             "waves.sum_wave",
-            threads,
-            [_one(first), _one(stop), table, self.lists, self.sizes, question],
+            inputs=[_one(first), _one(stop), table, self.lists, self.sizes, question],
             updates=[self.pool, jnp.zeros((width + 1, 2), np.int64)],
             outputs=[room((buffers, -(-lanes // 8), bins, min(lanes, 8)), np.float64), answer],
+            **spread,
         )
         return pool, answer
 
     def best(
         self, first: Index, stop: Index, width: int, question: Question
     ) -> tuple["_NativePartition", Choice, Array]:
-        dtype, outputs = question.rules.dtype, question.by_output.shape[1]
-        number, (_, widths) = room((width,), dtype), self.layout.spans()
-        choice = Choice(
-            number, room((width,), np.int32), number, room((width,), bool),
-            room((width, 3, outputs), dtype), room((width, 3), dtype),
-        )  # fmt: skip
-        each = width, len(widths)
-        answer = Answer(
-            choice, room((width, widths.max()), bool), room(each, dtype), room(each, np.int32)
-        )
+        _, widths = self.layout.spans()
+        answer = room_for_answer(question, width, widths.max(), len(widths))
         pool, answer = self.launch(first, stop, width, question, answer)
         return dataclasses.replace(self, pool=pool), answer.choice, answer.goes_left
 
@@ -222,9 +274,9 @@ class _NativePartition(Scanner):
         splits = [level.feature, level.left, level.goes_left]
         (lists,) = launch(
             "lists.route_rows",
-            tasks_for(4 * len(self.table.codes)),
-            [_one(level.first), _one(level.stop), self.columns, *splits],
+            inputs=[_one(level.first), _one(level.stop), self.columns, *splits],
             updates=[self.lists],
+            **_spread(4 * len(self.table.codes), self.members),
         )
         return dataclasses.replace(self, lists=lists)
 
@@ -232,5 +284,8 @@ class _NativePartition(Scanner):
         rows = len(self.table.codes)
         inputs = [_one(nodes), left, self.lists]
         return launch(
-            "lists.label_rows", tasks_for(rows), inputs, outputs=[room((rows,), np.int32)]
+            "lists.label_rows",
+            inputs=inputs,
+            outputs=[room((rows,), np.int32)],
+            **_spread(rows, self.members),
         )[0]

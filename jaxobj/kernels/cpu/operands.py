@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from jaxobj.kernels.base import Bundles, Choice
+import jax
+import numpy as np
+
+from jaxobj.kernels.base import Bundles, Choice, Question
 
 ENTRY = "jaxobj_entry"  # a compiled loop's: a C function from one word to another
 WIDTH = 8  # candidates that a scan takes at a time
@@ -13,8 +16,10 @@ CACHED_BYTES = 2**18  # of histogram in one tile
 PART_ROWS = 2**14  # with fewer, a join would cost a few percent of what the rows do
 PARTS = 8  # for each thread, so that the last to finish is not far behind
 
-# A call's first argument controls it.
-CONTROL_KEY, CONTROL_TASKS, CONTROL_INPUTS, CONTROL_HUGE_BYTES = range(4)
+# A call's first argument controls it. For a batch, it ends with each operand's bytes for one
+# member, or −1 if they share it.
+CONTROL_KEY, CONTROL_TASKS, CONTROL_THREADS, CONTROL_MEMBERS = range(4)
+CONTROL_INPUTS, CONTROL_HUGE_BYTES, CONTROL_STRIDES = range(4, 7)
 
 
 class Values(NamedTuple):
@@ -62,6 +67,43 @@ class Answer(NamedTuple):
     goes_left: Any  # [nodes, bins]
     gains: Any  # [nodes, features]; −inf where another feature was known to be better
     cuts: Any  # the same: twice the last entry on the left, plus 1 if missing values are too
+
+
+class Ledger(NamedTuple):
+    """Where sparse rows are. Each leaf has a *slot*."""
+
+    labels: Any  # [rows]: each one's slot
+    slots: Any  # [nodes]
+    owners: Any  # [slots]: each one's node
+    counts: Any  # [slots]: of rows
+    parents: Any  # [slots]: the one that it was taken from
+    listed: Any  # [rows]: those of the newest slots, in turn
+    ends: Any  # [slots]: of its part of that list
+
+
+class SparsePool(NamedTuple):
+    """For each band and slot, a list of ids with their running sums."""
+
+    regions: Any  # [bands, slots, 3]: its start, its length and its room
+    totals: Any  # [bands, slots, channels, 1]
+    ids: Any
+    sums: Any  # [channels, ids + SPARE]
+    is_known: Any  # as in a `Pool`, or empty without categories
+
+
+def room_for_bins(entries: int) -> int:
+    """In a `SparsePool`. No two parts of the entries get more than their whole."""
+    return entries + entries // 8
+
+
+def room_for_answer(question: Question, nodes: int, bins: int, features: int) -> Answer:
+    dtype, outputs, room = question.rules.dtype, question.by_output.shape[1], jax.ShapeDtypeStruct
+    number, each = room((nodes,), dtype), (nodes, features)
+    choice = Choice(
+        number, room((nodes,), np.int32), number, room((nodes,), bool),
+        room((nodes, 3, outputs), dtype), room((nodes, 3), dtype),
+    )  # fmt: skip
+    return Answer(choice, room((nodes, bins), bool), room(each, dtype), room(each, np.int32))
 
 
 def staggered(start: int) -> int:

@@ -21,11 +21,15 @@ from jaxobj.kernels.cpu.operands import (
     CONTROL_HUGE_BYTES,
     CONTROL_INPUTS,
     CONTROL_KEY,
+    CONTROL_MEMBERS,
+    CONTROL_STRIDES,
     CONTROL_TASKS,
+    CONTROL_THREADS,
 )
 
-# A job is shared by the threads of one call. The last thread to let go of it frees it.
-_TASKS, _CLAIMED, _DONE, _HOLDERS, _OPERANDS = range(5)
+# A job is shared by the threads of one call. The last thread to let go of it frees it. It ends
+# with the addresses of each operand's data and shape, for each member of a batch.
+_TASKS, _MEMBERS, _WORDS, _CLAIMED, _DONE, _HOLDERS, _OPERANDS = range(7)
 _HAS_MADVISE, _MADV_HUGEPAGE = sys.platform != "win32", 14
 
 
@@ -46,14 +50,19 @@ def _ask_pool(frame: Any, request: Any, function: int, first: int, second: int, 
 def _new_job(frame: Any, control: Any, holders: int) -> int:
     inputs = control[CONTROL_INPUTS]
     operands = inputs + frame[xla.FRAME_RESULT_COUNT]
-    address = call_address(symbol_address("malloc"), 8 * (_OPERANDS + 2 * operands))
+    members, words = control[CONTROL_MEMBERS], 2 * operands
+    address = call_address(symbol_address("malloc"), 8 * (_OPERANDS + members * words))
     job = words_at(address)
-    job[_TASKS], job[_CLAIMED], job[_DONE], job[_HOLDERS] = control[CONTROL_TASKS], 0, 0, holders
+    job[_TASKS], job[_MEMBERS], job[_WORDS] = control[CONTROL_TASKS], members, words
+    job[_CLAIMED], job[_DONE], job[_HOLDERS] = 0, 0, holders
     arguments, results = words_at(frame[xla.FRAME_ARGUMENTS]), words_at(frame[xla.FRAME_RESULTS])
     for index in range(operands):
         buffer = words_at(arguments[1 + index] if index < inputs else results[index - inputs])
-        job[_OPERANDS + 2 * index] = buffer[xla.BUFFER_DATA]
-        job[_OPERANDS + 2 * index + 1] = buffer[xla.BUFFER_DIMS]
+        stride = control[CONTROL_STRIDES + index]
+        for member in range(members):
+            at = _OPERANDS + member * words + 2 * index
+            job[at] = buffer[xla.BUFFER_DATA] + member * max(stride, 0)
+            job[at + 1] = buffer[xla.BUFFER_DIMS] + 8 * (stride >= 0)
     # XLA's memory is new on each run, and faulting it in 4 KiB at a time is slow.
     if _HAS_MADVISE and control[CONTROL_HUGE_BYTES]:
         advice = job[_OPERANDS + 2 * inputs] & -4096, control[CONTROL_HUGE_BYTES], _MADV_HUGEPAGE
@@ -78,11 +87,11 @@ def handle(frame_address: int) -> int:
     loops, slot, heap = words_at(symbol_address("jaxobj_loops")), 0, new_heap()
     while loops[slot] != control[CONTROL_KEY]:
         slot += 2
-    work, tasks, request = loops[slot + 1], control[CONTROL_TASKS], empty(heap, (6,), np.int64)
+    work, threads, request = loops[slot + 1], control[CONTROL_THREADS], empty(heap, (6,), np.int64)
     request[5] = 0  # the number of threads
-    if tasks > 1:
+    if threads > 1:
         _ask_pool(frame, request, xla.API_THREAD_COUNT, address_of(request[5:]), 0, 32)
-    helpers = max(0, min(request[5], tasks) - 1)
+    helpers = max(0, min(request[5], threads) - 1)
 
     address = _new_job(frame, control, helpers + 2)
     for _ in range(helpers):
@@ -91,7 +100,7 @@ def handle(frame_address: int) -> int:
     free_all(heap)
     # This thread works too, and waits only for tasks under way: a busy pool cannot block it.
     call_address(work, address)
-    wait_for(words_at(address), _DONE, tasks)
+    wait_for(words_at(address), _DONE, control[CONTROL_MEMBERS] * control[CONTROL_TASKS])
     _let_go(address)
     return 0
 
@@ -103,8 +112,9 @@ def worker(loop: Callable[..., None], operands: Any) -> Callable[[int], int]:
     def work(address: int) -> int:
         job, heap = words_at(address), new_heap()
         task = atomic_add(job, _CLAIMED, 1)
-        while task < job[_TASKS]:
-            loop(task, job[_TASKS], heap, read(words_at(address + 8 * _OPERANDS)))
+        while task < job[_MEMBERS] * job[_TASKS]:
+            own = words_at(address + 8 * (_OPERANDS + task // job[_TASKS] * job[_WORDS]))
+            loop(task % job[_TASKS], job[_TASKS], heap, read(own))
             free_all(heap)
             atomic_add(job, _DONE, 1)
             task = atomic_add(job, _CLAIMED, 1)

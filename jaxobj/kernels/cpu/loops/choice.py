@@ -23,7 +23,7 @@ from jaxobj.kernels.cpu.loops.scan import (
     terms_of,
 )
 from jaxobj.kernels.cpu.loops.sorting import sorter
-from jaxobj.kernels.cpu.operands import SPARE, Answer, Pool, Table
+from jaxobj.kernels.cpu.operands import SPARE, Answer, Pool
 
 
 class Desk(NamedTuple):
@@ -76,13 +76,12 @@ def _read_node(
 
 @inner
 def scan_features(
-    question: Question | None, pool: Pool, table: Table, features: Buffer, node: int, place: int,
+    question: Question | None, pool: Pool, starts: Buffer, features: Buffer, node: int, place: int,
     desk: Desk, answer: Answer,
 ) -> None:  # fmt: skip
     """For the `node` that has this `place` in its wave."""
     if question is None:
         return
-    starts = table.starts
     _read_node(question, pool, starts, node, place, features[0], desk)
     real, slot, rules = question.rules.dtype.type, pool.slots[node], question.rules
     best, is_allowed = real(-np.inf), question.is_allowed
@@ -148,13 +147,12 @@ def _send_categories(
 
 @inner
 def choose(
-    question: Question | None, pool: Pool, table: Table, features: Buffer, node: int,
-    place: int, desk: Desk, answer: Answer,
+    question: Question | None, pool: Pool, starts: Buffer, widths: Buffer, features: Buffer,
+    node: int, place: int, desk: Desk, answer: Answer,
 ) -> None:  # fmt: skip
     """Once all the `features` have been scanned. Ties go to the lowest."""
     if question is None:
         return
-    starts, widths = table.starts, table.bundles.widths
     feature, gains, choice, slot = features[0], answer.gains[place], answer.choice, pool.slots[node]
     for other in features:
         is_tied = gains[other] == gains[feature] and other < feature

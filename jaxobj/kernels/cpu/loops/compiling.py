@@ -9,7 +9,7 @@ from numba.extending import register_jitable
 
 from jaxobj.kernels import formulae
 from jaxobj.kernels.cpu.loops import packs  # noqa: F401  (it teaches Numba `where` and `halved`)
-from jaxobj.kernels.cpu.operands import staggered
+from jaxobj.kernels.cpu.operands import room_for_bins, staggered
 
 Buffer = np.ndarray[Any, Any]
 
@@ -34,6 +34,7 @@ def share(task: int, tasks: int, size: int) -> tuple[int, int]:
 
 
 small(staggered)
+small(room_for_bins)
 for _, _formula in inspect.getmembers(formulae, inspect.isfunction):
     if _formula.__module__ == formulae.__name__ and _formula.__name__ not in ("where", "halved"):
         small(_formula)

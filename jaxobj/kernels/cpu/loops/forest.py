@@ -80,7 +80,7 @@ def _copy_out(sums: Any, total: Any) -> None:
 
 
 @inner
-def _sum_plainly(heap: Any, forest: Any, trees: int, depth: int, values: Any, total: Any) -> None:
+def sum_plainly(heap: Any, forest: Any, trees: int, depth: int, values: Any, total: Any) -> None:
     feature, threshold, missing_left, left, is_categorical, bits, leaves = forest
     size, turns = min(len(values), _WALKED_TOGETHER), total.shape[1] // leaves.shape[2]
     at = empty(heap, (size,), np.uint32)
@@ -128,4 +128,4 @@ def sum_forest(task: int, tasks: int, heap: Any, arrays: Any) -> None:
     if has_many_rows and trees * depth >= min(values.shape[1], 256) and trees > 1:
         _sum_by_keys(heap, forest, trees, depth, values[first:last], total[first:last])
     else:
-        _sum_plainly(heap, forest, trees, depth, values[first:last], total[first:last])
+        sum_plainly(heap, forest, trees, depth, values[first:last], total[first:last])

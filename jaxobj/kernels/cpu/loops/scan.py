@@ -67,35 +67,56 @@ def _sides(sums: Buffer, lane: int, place: int, limits: Buffer, like: Any) -> tu
 
 
 @small
+def gains_at(
+    sums: Buffer, at: int, limits: Buffer, outputs: Buffer, rules: Buffer, sign: Any, alpha: Any,
+    is_ordered: Any,
+) -> Any:  # fmt: skip
+    """Of a pack of candidates. Without `has_limits` or a `sign`, `alpha` may be None."""
+    gain = left_cover = right_cover = pack_like(0, sign)
+    for k in range(len(outputs)):
+        terms = Terms(outputs[k, 0], alpha, outputs[k, 2], outputs[k, 3])
+        parent, per_unit = outputs[k, PARENT], outputs[k, PER_UNIT]
+        left_g, right_g = _sides(sums, k, at, limits, sign)
+        left_h, right_h = _sides(sums, len(outputs) + k, at, limits, sign)
+        left = formulae.weight(left_g, left_h, terms)
+        right = formulae.weight(right_g, right_h, terms)
+        won_left = formulae.improvement(left_g, left_h, parent, left, terms)
+        won_right = formulae.improvement(right_g, right_h, parent, right, terms)
+        gain = gain + outputs[k, INFLUENCE] * formulae.gain(won_left, won_right, parent, terms)
+        left_cover = left_cover + left_h * per_unit
+        right_cover = right_cover + right_h * per_unit
+        if alpha is not None:
+            is_reversed = formulae.is_reversed(sign, left, right) & is_ordered
+            left_cover = formulae.where(is_reversed, -np.inf, left_cover)
+    least = rules[MIN_CHILD_WEIGHT] * rules.dtype.type(len(outputs))
+    return formulae.if_allowed(
+        gain - rules[GAMMA], formulae.both_reach(left_cover, right_cover, least)
+    )
+
+
+@small
+def has_limits(outputs: Buffer, rules: Buffer) -> bool:
+    """On the weights. Without any, which is usual, a scan takes half the time."""
+    found = rules[ALPHA] != 0
+    for k in range(len(outputs)):
+        found |= outputs[k, 2] != -np.inf or outputs[k, 3] != np.inf
+    return found
+
+
+@small
 def _sweep(
     sums: Buffer, start: int, first: int, last: int, limits: Buffer, outputs: Buffer,
     rules: Buffer, sign: Any, alpha: Any,
 ) -> tuple[Any, Any]:  # fmt: skip
     """A pack of the highest gains, and one of their entries."""
-    least = rules[MIN_CHILD_WEIGHT] * rules.dtype.type(len(outputs))
     zero = pack_like(0, sign)
     highest, places, own = zero - np.inf, zero, counting(sign) + first
     for at in range(first, last, WIDTH):
-        gain = left_cover = right_cover = zero
-        for k in range(len(outputs)):
-            terms = Terms(outputs[k, 0], alpha, outputs[k, 2], outputs[k, 3])
-            parent, per_unit = outputs[k, PARENT], outputs[k, PER_UNIT]
-            left_g, right_g = _sides(sums, k, start + at, limits, sign)
-            left_h, right_h = _sides(sums, len(outputs) + k, start + at, limits, sign)
-            left = formulae.weight(left_g, left_h, terms)
-            right = formulae.weight(right_g, right_h, terms)
-            won_left = formulae.improvement(left_g, left_h, parent, left, terms)
-            won_right = formulae.improvement(right_g, right_h, parent, right, terms)
-            gain = gain + outputs[k, INFLUENCE] * formulae.gain(won_left, won_right, parent, terms)
-            left_cover = left_cover + left_h * per_unit
-            right_cover = right_cover + right_h * per_unit
-            if alpha is not None:  # missing values have no order, so may be parted off either way
-                is_reversed = formulae.is_reversed(sign, left, right) & (own > 0)
-                left_cover = formulae.where(is_reversed, -np.inf, left_cover)
-        is_allowed = formulae.both_reach(left_cover, right_cover, least) & (own < last)
-        gain = formulae.if_allowed(gain - rules[GAMMA], is_allowed)
-        places = formulae.where(gain > highest, own, places)
-        highest, own = formulae.where(gain > highest, gain, highest), own + WIDTH
+        # Missing values have no order, so may be parted off either way.
+        gain = gains_at(sums, start + at, limits, outputs, rules, sign, alpha, own > 0)
+        is_higher = (gain > highest) & (own < last)
+        places = formulae.where(is_higher, own, places)
+        highest, own = formulae.where(is_higher, gain, highest), own + WIDTH
     return highest, places
 
 
@@ -147,15 +168,13 @@ def best_cut(
     Ties go to the first entry, and then to the right.
     """
     best, cut, gains_more = rules.dtype.type(-np.inf), 0, False
-    is_plain = sign == 0 and rules[ALPHA] == 0
-    for k in range(len(outputs)):
-        is_plain &= outputs[k, 2] == -np.inf and outputs[k, 3] == np.inf
+    is_plain = sign == 0 and not has_limits(outputs, rules)
     for direction in range(1 + has_missing(sums, start)):
         missing_left, least = direction == 1, rules[MIN_CHILD_ROWS]
         first, last = _with_rows(sums, start, count, missing_left, len(outputs), least)
         for lane in range(2 * len(outputs)):
             limits[2 * lane], limits[2 * lane + 1] = ends(sums[lane], start, count, missing_left)
-        if is_plain:  # the usual case, which takes half the time
+        if is_plain:
             highest, places = _sweep(sums, start, first, last, limits, outputs, rules, sign, None)
         else:
             alpha = rules[ALPHA]

@@ -183,7 +183,8 @@ def sum_wave(thread: int, threads: int, heap: Any, arrays: Any) -> None:
     columns, lanes = columns_of(heap, table.bundles, table.is_usable), sizes.shape[1] - 1
     plan = empty(heap, ((stop - first) // (1 + (first > 0)) + 1, _BUFFER + 1), np.int64)
     like, _, _, numbers = table.values
-    desk, features = desk_for(heap, like, numbers[0], pool, table.bundles.widths), columns.features
+    starts, widths = table.starts, table.bundles.widths
+    desk, features = desk_for(heap, like, numbers[0], pool, widths), columns.features
     rows, kept = empty(heap, (_BATCH + AHEAD,), np.uint32), empty(heap, (raws.shape[2],), np.uint32)
     sources, places = (
         empty(heap, (len(features),), np.uint32),
@@ -228,8 +229,8 @@ def sum_wave(thread: int, threads: int, heap: Any, arrays: Any) -> None:
         nodes = planned[_LIGHT : _LIGHT + 1 + (planned[_HEAVY] >= 0)]
         for node in nodes:
             scan_features(
-                question, pool, table, features[begin:end], node, node - first, desk, answer
+                question, pool, starts, features[begin:end], node, node - first, desk, answer
             )
         if atomic_add(counters[entry], _SCANNED, high - low) + high - low == count:
             for node in nodes:
-                choose(question, pool, table, features, node, node - first, desk, answer)
+                choose(question, pool, starts, widths, features, node, node - first, desk, answer)
