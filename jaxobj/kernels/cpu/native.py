@@ -157,8 +157,6 @@ class NativeKernel(CpuKernel):
             "forest.sum_forest",
             1 if most == 1 else jnp.clip(wanted, 1, most),
             [integers(trees, depth, rows), values, forest],
-            min(len(values), tasks_for(len(values) * len(forest.left) * depth // 4)),
-            [integers(jnp.minimum(trees, len(forest.left)), depth, rows), values, forest],
             outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
         )[0]
 
