@@ -179,9 +179,8 @@ def is_ready(X: object, schema: Schema) -> TypeGuard[np.ndarray]:
 
 def match_features(X: Numbers, schema: Schema) -> Matrix:
     """New values, in the training data's column order."""
-    if getattr(X, "shape", ())[:1] != (1,) and sparse.has_sparse_columns(
-        X
-    ):  # one row is quicker dense
+    is_one_row = getattr(X, "shape", ())[:1] == (1,)  # which is quicker to read than its types
+    if not is_one_row and sparse.has_sparse_columns(X):
         return sparse.match_frame(X, schema)
     if isinstance(X, _PandasRow) or type(X) is getattr(
         sys.modules.get("pandas"), "DataFrame", None

@@ -151,7 +151,7 @@ def _in_order(frame: Any, schema: Schema) -> tuple[Any, list[int], Any]:
 
 
 def match_frame(frame: Any, schema: Schema) -> SparseRows:
-    from jaxobj.data.tables import match_table
+    from jaxobj.data.frames import match_table
 
     frame, others, table = _in_order(frame, schema)
     dense = () if table is None else match_table(table, schema.select(others)).T
