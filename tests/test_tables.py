@@ -8,7 +8,6 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
@@ -126,7 +125,6 @@ def test_labels_may_be_a_table_whose_columns_keep_their_order_and_names(table):
         (CLEAN.assign(count="three"), "'count' held numbers"),
         (CLEAN.assign(town=1), "'town' held categories"),
         (np.zeros((2, 5)), "Pass a table"),
-        (scipy.sparse.eye(5), r"`X.toarray\(\)`"),
         (pl.DataFrame(COLUMNS).lazy(), "Collect it"),
     ],
 )

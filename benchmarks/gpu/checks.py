@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 
 import jaxobj
 from benchmarks.datasets import synthetic
@@ -73,6 +74,22 @@ def a_tree_within_limits_equals_the_cpus():
     assert_allclose(np.asarray(found), expected, atol=1e-5)
 
 
+def sparse_classes_and_their_contributions_equal_the_cpus():
+    X, y = brute.table(size(20_000, 300))
+    X, y = np.where(X < 25, 0, X), np.digitize(y, [0.3, 1.5])
+
+    def results(X):
+        options = dict(rounds=3, max_depth=size(4, 1), step="newton", progress=False)
+        model = jaxobj.fit("softmax", X, y, **options)
+        return np.asarray(model.margin(X)), np.asarray(model.contributions(X[:100]))
+
+    with jax.default_device(jax.devices("cpu")[0]), jaxobj.use_kernel("xla"):
+        expected = results(X)
+    for own in (X, csr_array(X))[size(0, 1) :]:
+        for found, right in zip(results(own), expected, strict=True):
+            assert_allclose(found, right, atol=1e-4)
+
+
 def a_batch_equals_its_members():
     X, g = brute.table(size(20_000, 500))
     binned, labels = jaxobj.bin_features(X), np.stack([g, g**2, np.sin(g)])
@@ -92,6 +109,7 @@ def reference():
         leaves_hold_their_rows_sums,
         a_model_equals_the_cpus_and_stays_on_the_device,
         a_tree_within_limits_equals_the_cpus,
+        sparse_classes_and_their_contributions_equal_the_cpus,
         a_batch_equals_its_members,
     )
     with ThreadPoolExecutor(CORES) as pool:  # the time is nearly all compilation
