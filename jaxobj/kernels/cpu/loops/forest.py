@@ -15,7 +15,7 @@ from jaxobj.kernels.cpu.loops.packs import add_pack, load
 from jaxobj.kernels.cpu.operands import WIDTH
 
 _WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
-_KEYED_TOGETHER, _LEAST_KEYED_ROWS = 512, 8
+_KEYED_TOGETHER, _LEAST_KEYED_ROWS = 256, 8
 
 
 @register_jitable

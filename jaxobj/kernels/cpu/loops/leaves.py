@@ -85,6 +85,11 @@ def _have_arrived(place: Any, at: Any, rows: int) -> bool:
 
 
 def _walker(step: Callable[..., Any]) -> Callable[..., None]:
+    def one_level(keys: Any, tree: Any, rows: int, at: Any) -> None:
+        keep_apart()
+        for row in range(rows):
+            at[row] = step(from_entry(keys, row), tree, uint64(at[row]))
+
     def walk(keys: Any, tree: Any, levels: int, rows: int, at: Any) -> None:
         keep_apart()
         place = tree[0]
@@ -92,8 +97,7 @@ def _walker(step: Callable[..., Any]) -> Callable[..., None]:
             for _ in range(levels):
                 if _have_arrived(place, at, rows):
                     break
-                for row in range(rows):
-                    at[row] = step(from_entry(keys, row), tree, uint64(at[row]))
+                one_level(keys, tree, rows, at)
             return
         nodes = in_registers(_ABREAST)
         for first in range(0, rows, _ABREAST):
@@ -109,8 +113,10 @@ def _walker(step: Callable[..., Any]) -> Callable[..., None]:
             for lane in range(_ABREAST):
                 at[first + lane] = nodes[lane]
 
-    walk.__qualname__ += step.__name__
-    return inner(walk)
+    for function in (one_level, walk):
+        function.__qualname__ += step.__name__
+        inner(function)
+    return walk
 
 
 _walk, _walk_with_categories = _walker(_step), _walker(_step_with_categories)
