@@ -1,10 +1,12 @@
 import dataclasses
 
+import forests
 import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib import pyplot
+from scipy import sparse
 from test_storage import FIXTURES, KINDS, TABLE
 
 import jaxobj
@@ -137,6 +139,12 @@ def test_dates_and_one_of_several_outputs_are_drawn():
     assert {"seen = 2024-01-02 00:00:00", "wait = 1:00:00"} <= set(labels)
 
 
+def test_sparse_rows_are_drawn_as_dense_ones(rng):
+    model, X = forests.model(rng), rng.integers(0, 3, (30, forests.FEATURES))
+    dense, found = (plots.contributions(model, x, most_rows=8) for x in (X, sparse.csr_array(X)))
+    np.testing.assert_array_equal(*(ax.collections[0].get_offsets() for ax in (dense, found)))
+
+
 def test_what_cannot_be_explained_is_named(model, rows):
     with pytest.raises(ValueError, match="not a column"):
         plots.partial_dependence(model, rows, "price")
@@ -146,3 +154,5 @@ def test_what_cannot_be_explained_is_named(model, rows):
         plots.contributions(model, rows, output=1)
     with pytest.raises(ValueError, match="no rows"):
         plots.contributions(model, rows[:0])
+    with pytest.raises(TypeError, match="raw rows"):
+        plots.contributions(model, jaxobj.bin_features(rows))

@@ -6,28 +6,42 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxobj._core.arrays import MAX_ROWS, count_rows, whole_number
+from jaxobj._core.arrays import MAX_ROWS, whole_number
 from jaxobj._core.extras import require
 from jaxobj._core.types import Numbers
 from jaxobj.boosting.model import Model
+from jaxobj.data.binning import BinnedData
 from jaxobj.data.features import as_rows, match_features
 from jaxobj.data.kinds import TIMES, Kind
 from jaxobj.data.schema import Schema, column_position
+from jaxobj.data.sparse import as_scipy
+from jaxobj.kernels.sparse import SparseRows
 from jaxobj.plots.axes import new_axes, plain_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CATEGORIES_SHOWN = 30
+_DENSE_CELLS = 2**25  # that are made of a sparse matrix
 
 
 def _sample(model: Model, X: Numbers, most_rows: int) -> np.ndarray:
     """Rows as numbers and codes, evenly spaced if there are too many."""
     model.status.check()
-    values = np.asarray(match_features(as_rows(X, model.trees.schema)[0], model.trees.schema))
-    rows = count_rows(values, "X")
+    if isinstance(X, BinnedData):
+        raise TypeError("`X` is binned, but the plot shows its values. Pass the raw rows.")
+    schema = model.trees.schema
+    values = match_features(as_rows(X, schema)[0], schema)
+    if not (rows := len(values)):
+        raise ValueError("`X` has no rows.")
     count = min(rows, whole_number(most_rows, "most_rows", 1, MAX_ROWS))
-    return 1 * values[np.arange(count) * rows // count]  # booleans have no quantiles
+    if not isinstance(values, SparseRows):
+        return 1 * np.asarray(values)[np.arange(count) * rows // count]  # not booleans
+    count = min(count, max(1, _DENSE_CELLS // len(schema)))
+    stored = as_scipy(values)[np.arange(count) * rows // count].tocoo()
+    dense = np.tile(values.absent.astype(np.result_type(np.float32, values.dtype)), (count, 1))
+    dense[stored.row, stored.col] = stored.data
+    return dense
 
 
 def _taking_codes(model: Model) -> Model:
@@ -98,7 +112,11 @@ def contributions(
         labels = [f"{name} = {text}" for name, text in zip(labels, texts, strict=True)]
         title += f" (bias {found[0, -1]:.4g}, total {found[0].sum():.4g})"
     else:
-        _swarm(ax, found[:, order], np.where(schema.categorical, np.nan, values)[:, order])
+        _swarm(
+            ax,
+            found[:, order],
+            np.where(np.take(schema.categorical, order), np.nan, values[:, order]),
+        )
     ax.set_yticks(range(len(order)), labels)
     ax.set(xlabel=title, ylim=(len(order) - 0.4, -0.6))
     return ax
