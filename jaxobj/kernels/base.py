@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-if TYPE_CHECKING:
-    from jaxobj.kernels.sparse import SparseCodes, SparseRows
+from jaxobj.kernels.sparse import SparseCodes, SparseRows
 
 Index = int | Array
 MeshAxis = str | tuple[str, ...]
@@ -282,7 +281,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def sparse_partition(
-        self, codes: "SparseCodes", layout: Layout, stats: Stats, node: Array | None,
+        self, codes: SparseCodes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
         """The same for sparse rows, which are never sharded."""
@@ -321,7 +320,7 @@ class Kernel(abc.ABC):
     def sparse_forest_sum(
         self,
         forest: Forest,
-        values: "SparseRows",
+        values: SparseRows,
         rows: Array,
         trees: Array,
         depth: int,

@@ -1,14 +1,11 @@
 """Which way values go at a tree's nodes, in plain XLA."""
 
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.kernels.base import Codes, Forest, Level
-
-if TYPE_CHECKING:
-    from jaxobj.kernels.sparse import SparseCodes
+from jaxobj.kernels.sparse import SparseCodes
 
 
 def goes_left(tree: Forest, node: Array, value: Array) -> Array:
@@ -22,7 +19,7 @@ def goes_left(tree: Forest, node: Array, value: Array) -> Array:
     return jnp.where(tree.is_categorical[node], in_set, left)
 
 
-def route(level: Level, codes: "Codes | SparseCodes", node: Array) -> tuple[Array, Array]:
+def route(level: Level, codes: Codes | SparseCodes, node: Array) -> tuple[Array, Array]:
     """Each row's next node and, if that is the lighter of two new siblings, their rank; else −1."""
     row = jnp.arange(len(node), dtype=jnp.int32)
     own = jnp.clip(node - level.first, 0, len(level.left) - 1)

@@ -29,7 +29,8 @@ from jaxobj.kernels.base import (
 )
 from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
 from jaxobj.kernels.sides import goes_left, route
-from jaxobj.kernels.sparse import SparseCodes, SparseHistograms, SparseRows
+from jaxobj.kernels.sparse import SparseCodes, SparseRows
+from jaxobj.kernels.sparse_histograms import SparseHistograms
 
 Blocks = tuple[Array, ...]  # `[nodes, channels, features, bins]` running sums, for each block
 
