@@ -28,7 +28,7 @@ NAMES = np.array(["setosa", "versicolor", "virginica"])[KINDS]
 
 @parametrize_with_checks([BoostedRegressor(**SMALL), BoostedClassifier(**SMALL)])
 def test_scikit_learns_own_checks(estimator, check, monkeypatch):
-    if check.func is estimator_checks.check_sample_weight_equivalence_on_dense_data:
+    if check.func.__name__.startswith("check_sample_weight_equivalence"):
         # It asks for a relative error of 1e-7, which is below one step of float32.
         in_float32 = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
         monkeypatch.setattr(estimator_checks, "assert_allclose_dense_sparse", in_float32)
