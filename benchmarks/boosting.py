@@ -69,10 +69,16 @@ def rounds():
     builtin_round("10⁶ × 28, depth 10", "logistic", *large, depth=10, rounds=10)
     X, y = synthetic(10**5, 28)
     builtin_round(
-        "10⁵ × 28, 10 outputs, a tree each", "squared_error", X, y[:, None] + X[:, :10] ** 2, rounds=10
+        "10⁵ × 28, 10 outputs, a tree each",
+        "squared_error",
+        X,
+        y[:, None] + X[:, :10] ** 2,
+        rounds=10,
     )
     hundred = y[:20_000, None] + np.tile(X[:20_000, :20] ** 2, 5) * np.linspace(0, 1, 100)
-    builtin_round("20,000 × 28, 100 outputs, a tree each", "squared_error", X[:20_000], hundred, rounds=10)
+    builtin_round(
+        "20,000 × 28, 100 outputs, a tree each", "squared_error", X[:20_000], hundred, rounds=10
+    )
     builtin_round("250,000 × 45, untidy", "logistic", *untidy(250_000, 45))
     builtin_round("30,000 × 12, untidy", "logistic", *untidy(30_000, 12), rounds=100)
     X, y = synthetic(10**5, 100)

@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
 from jaxobj import losses
+from jaxobj.objectives.objective import unwrapped
+from jaxobj.objectives.outputs import Outputs, kind_of_outputs
 
 X, Y = reference.table(600, 4)
 COLUMNS = np.stack([Y, np.nan_to_num(X[:, 3]) / 10, Y**2], axis=1)
@@ -118,6 +120,32 @@ def test_ranked_categories_validation_and_a_warm_start_agree_with_predict(rng):
     margin = own.margin(table)
     assert_allclose(own.history.train[-1], losses.softmax.loss(margin, y), rtol=1e-5)
     assert_allclose(own.history.validation[-1], losses.softmax.loss(margin[:200], y[:200]), 1e-5)
+
+
+def test_a_traced_fit_equals_an_eager_one():
+    options = dict(rounds=100, max_depth=4, progress=False)
+    eager = jaxobj.fit("softmax", X, CLASSES, **options)
+    traced = jax.jit(lambda rate: jaxobj.fit("softmax", X, CLASSES, learning_rate=rate, **options))(
+        0.1
+    )
+    assert_array_equal(traced.history.step, eager.history.step)
+    assert_allclose(traced.margin(X), eager.margin(X), atol=1e-4)
+
+
+def test_a_count_of_rounds_in_jax_is_kept_within_the_model(model):
+    assert_array_equal(model.margin(X, rounds=jnp.float32(1.5)), model.margin(X, rounds=1))
+    assert not model.contributions(X, rounds=jnp.int32(-1))[..., :-1].any()
+
+
+def test_a_whole_batchs_loss_may_know_its_rows():
+    share = np.linspace(0, 1, len(X))
+
+    @jaxobj.batchwise(outputs=3)
+    def loss(margin, y):
+        return (share * optax.softmax_cross_entropy_with_integer_labels(margin, y)).mean()
+
+    rows, shape = unwrapped(loss).read(CLASSES, None, None)
+    assert kind_of_outputs(unwrapped(loss), rows, shape) is Outputs.CLASSES
 
 
 def test_vmap_and_grad(model):

@@ -90,6 +90,15 @@ def test_a_wide_table_is_the_same_in_any_number_of_bands(rng, monkeypatch):
     assert_array_equal(ours.value, dense.value)
 
 
+def test_bins_whose_sums_cancel_are_not_taken_for_empty():
+    for seed in range(12):
+        rng = np.random.default_rng(seed)
+        own = rng.integers(1, 30, (300, 6)) * (rng.random((300, 6)) < 0.4)
+        g, h = rng.choice([-1.0, 1.0], 300), 1.0 * (rng.random(300) < 0.3)
+        ours, dense = (jaxobj.grow_tree(x, g, h).predict(own) for x in (sparse.csr_array(own), own))
+        assert_array_equal(ours, dense)
+
+
 def test_gains_equal_brute_force(kernel):
     h = np.abs(Y) + 0.1
     gains = jaxobj.split_gains(CSR[:, :8], Y, h, max_bins=8)
@@ -128,6 +137,7 @@ def test_it_saves_exports_validates_and_warm_starts(model, tmp_path):
 def test_an_exported_model_reads_an_absent_entry_as_zero():
     whole = sparse.csr_matrix(np.nan_to_num(X))
     own = jaxobj.fit("squared_error", whole, Y + X[:, 4] % 2, categorical=[4], **SMALL)
+    own = jaxobj.fit("squared_error", whole.toarray(), Y, init=own, **SMALL | dict(rounds=1))
     assert own.trees.is_categorical.any()
     assert_allclose(own.to_xgboost().predict(xgboost.DMatrix(whole)), own.predict(whole), atol=1e-5)
 
@@ -158,6 +168,7 @@ def test_a_pandas_table_with_sparse_columns_is_read_as_a_dense_one(rng):
     assert ours.trees.schema == dense.trees.schema
     assert jaxobj.bin_features(own).is_sparse
     assert_allclose(ours.predict(own[own.columns[::-1]]), dense.predict(table), atol=1e-5)
+    assert_allclose(ours.predict(own.iloc[3]), dense.predict(table)[3], atol=1e-5)
 
 
 def test_pipelines_of_text_and_of_one_hot_columns(rng):

@@ -80,6 +80,12 @@ def test_a_format_2_model_opens_whole():
         model.predict(KINDS.assign(wait=1))
 
 
+def test_a_format_2_model_with_a_tree_for_each_class_opens_whole():
+    model = jaxobj.load(FIXTURES / "format-2-classes.npz")
+    assert (model.trees.by_output, model.trained_on) == (True, "sparse")
+    assert_allclose(model.predict(np.eye(3)), predictions("format-2-classes"), rtol=1e-6)
+
+
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, 0o444], ids=oct)
 def test_saving_over_a_file_keeps_its_mode(tmp_path, monkeypatch, mode):
     model, path, modes = jaxobj.load(SAVED), tmp_path / "model", []

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import float_type
 from jaxobj._core.programs import SMALL, program
@@ -19,14 +20,16 @@ _CALLS_TO_COMPILE = 64  # a slice. It then takes a quarter of the time of a trip
 _calls = collections.Counter[int]()
 
 
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An empty array that a CPU device can take over without a copy."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
 def staged(rows: np.ndarray, size: int) -> np.ndarray:
     """A copy in the working precision, with room for `size` rows. The spare ones hold anything."""
     shape, dtype = (size, *rows.shape[1:]), float_type()
-    if (length := math.prod(shape) * dtype.itemsize) < _SMALL_BYTES:
-        room = np.zeros(shape, dtype)
-    else:
-        memory = np.empty(length + _ALIGNMENT, np.uint8)
-        room = np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+    room = (np.zeros if math.prod(shape) * dtype.itemsize < _SMALL_BYTES else aligned)(shape, dtype)
     with np.errstate(over="ignore"):
         room[: len(rows)] = rows
     return room

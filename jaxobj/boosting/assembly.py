@@ -68,8 +68,9 @@ def _up_to_best(xp: ModuleType, trees: Tree, best_round: Array) -> Tree:
 def _input(run: Run) -> Input:
     data = run.problem.data
     if not data.is_sparse or run.schema.names:  # other libraries make a table dense
-        return "dense"
-    return "sparse with gaps" if data.has_missing else "sparse"
+        return run.earlier.trained_on if run.earlier else "dense"
+    had_gaps = run.earlier is not None and run.earlier.trained_on == "sparse with gaps"
+    return "sparse with gaps" if data.has_missing or had_gaps else "sparse"
 
 
 def finish(run: Run, records: Records) -> Model:

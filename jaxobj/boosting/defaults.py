@@ -1,6 +1,7 @@
 """The options that a user left to us, where the best value depends on the loss or the table."""
 
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,16 +56,28 @@ def _read_sharing(
     return True if loss.hessian == "full" else None if given is None else bool(given)
 
 
-def _for_classes(given: Given, rows: Rows) -> tuple[Given, tuple[ArrayLike, ...]]:
-    xp, weight = (jnp, rows.weight) if is_traced(rows.weight) else (np, jax.device_get(rows.weight))
-    count = len(rows) if weight is None else (weight > 0).sum()
+def _balanced_rows(rows: Rows, classes: int) -> Any:
+    """How many there would be if every class had as many as the middle one."""
+    xp: ModuleType = jnp if is_traced(rows) else np
+    y, weight = (rows.y, rows.weight) if xp is jnp else jax.device_get((rows.y, rows.weight))
+    counts = xp.ones(len(rows)) if weight is None else 1.0 * (weight > 0)
+    if getattr(y, "ndim", None) != 1:
+        return counts.sum()
+    place = xp.clip(xp.nan_to_num(y), 0, classes - 1).astype(int)
+    sizes = xp.bincount(place, counts, **{"length" if xp is jnp else "minlength": classes})
+    return xp.minimum(counts.sum(), classes * xp.median(sizes))
+
+
+def _for_classes(given: Given, rows: Rows, classes: int) -> tuple[Given, tuple[ArrayLike, ...]]:
+    count = _balanced_rows(rows, classes)
+    xp = jnp if is_traced(count) else np
     share = xp.log(xp.clip(count, _FEW_ROWS, _MANY_ROWS) / _FEW_ROWS) / np.log(
         _MANY_ROWS / _FEW_ROWS
     )
     ridge, cover, least = (
         a * (b / a) ** share for a, b in zip(_TEXTBOOK, _FOR_CLASSES, strict=True)
     )
-    # A tree's shape cannot follow traced weights, so it follows none: `jit` must change nothing.
+    # A tree's shape cannot follow traced labels, and must be the same without `jit`.
     if given.max_depth is None and given.max_leaves is None and len(rows) >= _BEST_FIRST_ROWS:
         given = given._replace(max_leaves=_LEAVES)
     return given, (ridge, cover, xp.round(least) if xp is jnp else round(least))
@@ -79,6 +92,6 @@ def with_defaults(
     given = given._replace(shared_trees=kind is Outputs.ONE_THING if shared is None else shared)
     values: tuple[ArrayLike, ...] = _TEXTBOOK
     if kind is Outputs.CLASSES and is_auto:
-        given, values = _for_classes(given, rows)
+        given, values = _for_classes(given, rows, *shape)
     chosen = (usual if own is None else own for own, usual in zip(given[3:], values, strict=True))
     return Options(*given[:3], *chosen)

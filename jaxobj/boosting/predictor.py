@@ -104,6 +104,6 @@ class Predictor:
         if rounds is None:
             return constant(self.rounds, np.int32)
         if isinstance(rounds, jax.Array):
-            return jnp.minimum(rounds, self.rounds)  # spare trees follow
+            return jnp.clip(rounds, 0, self.rounds).astype(jnp.int32)  # spare trees follow
         wanted = whole_number(rounds, "rounds", 0, self.most_rounds)
         return constant(min(wanted, self.rounds), np.int32)

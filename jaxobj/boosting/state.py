@@ -117,7 +117,7 @@ def step(
     offset: Numbers | None = None,
     sample_weight: Numbers | None = None,
 ) -> State:
-    """Add one tree. Whatever is given holds from this round on.
+    """Take one round. Whatever is given holds from this round on.
 
     In a `scan`, a new `objective` may differ only in its traced parameters. Validation rows keep
     their own offset and weights, and the objective or metric that they started with.

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
@@ -12,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import count_rows, float_type, row_index, row_weights, whole_number
 from jaxobj._core.padding import is_on_host, padded, placed_as, room_for
 from jaxobj._core.programs import SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
+from jaxobj._core.staging import aligned
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
 from jaxobj._core.types import Columns, EitherArray, Numbers, PyTree
 from jaxobj.data import sparse, sparse_bins
@@ -249,13 +248,6 @@ def _encode(
     return Codes(codes.by_row + own, codes.by_feature + own.T)
 
 
-def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An empty array that a CPU device can take over without a copy, huge pages and all."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
 @program(donate_argnums=0)
 def _with_part(codes: Codes, part: Codes, start: Array) -> Codes:
     put = lax.dynamic_update_slice_in_dim
@@ -282,7 +274,7 @@ def _codes(values: EitherArray, bins: _Bins, blocks: tuple[Block, ...], schema: 
         for start, part in zip(starts, parts, strict=True):
             codes = _with_part(codes, part, np.int32(start))
         return codes
-    by_row, by_feature = (_aligned(shape, dtype) for shape in shapes)
+    by_row, by_feature = (aligned(shape, dtype) for shape in shapes)
     for start, part in zip(starts, parts, strict=True):
         by_row[start : start + chunk], by_feature[:, start : start + chunk] = jax.device_get(
             part[:2]
@@ -465,7 +457,9 @@ def bin_values(
     blocks = _blocks(needed, schema, max_bins)
     is_categorical = _is_categorical(blocks)
     width = 2 if blocks[0].is_categorical else blocks[0].width
-    thresholds = xp.where(is_categorical[:, None], np.nan, thresholds[:, :width])
+    thresholds = thresholds[:, :width]
+    if counts is not None:
+        thresholds = xp.where(is_categorical[:, None], np.nan, thresholds)
     categories = None if counts is None else (is_categorical * (needed - 1)).astype(np.int32)
     bins = _if_possible_now(jax.device_put, (thresholds, categories))
     return _binned(values, bins, blocks, schema, status)

@@ -45,7 +45,8 @@ def match_pandas(X: Any, schema: Schema) -> np.ndarray:
         if all(map(_is_plain, types)):
             values: np.ndarray = X.to_numpy(np.result_type(np.float32, *types))
             return values if isinstance(positions, range) else values[:, positions]
-    X = X.to_frame().T.infer_objects() if X.ndim == 1 else X
+    if X.ndim == 1:
+        X = (X.sparse.to_dense() if hasattr(X, "sparse") else X).to_frame().T.infer_objects()
     return as_matrix([
         _from_series(X[X.columns[at]], schema, feature) if own is None else np.array(own, float)
         for feature, (at, own) in enumerate(zip(positions, columns, strict=True))

@@ -143,10 +143,7 @@ def _in_order(frame: Any, schema: Schema) -> tuple[Any, list[int], Any]:
     from jaxobj.data.tables import matching_positions
 
     frame = frame.iloc[:, list(matching_positions(frame.columns.tolist(), schema))]
-    are_numbers = [
-        levels is None and schema.kind(at) in ("number", "empty", "unknown")
-        for at, levels in enumerate(schema.levels)
-    ]
+    are_numbers = list(map(schema.holds_numbers, range(len(schema))))
     return frame, *_split(frame, are_numbers)
 
 

@@ -8,6 +8,7 @@ import jax
 import joblib
 import numpy as np
 
+from jaxobj._core.staging import aligned
 from jaxobj.data.cuts import between, thresholds_of
 from jaxobj.data.sparse import as_scipy, room_for_entries, with_spare_entries
 from jaxobj.kernels.sparse import SparseCodes, SparseIndex, SparseRows
@@ -72,7 +73,8 @@ def sparse_thresholds(matrix: SparseRows, weight: np.ndarray | None, max_bins: i
                 edges[feature] = thresholds_of(np, levels.__getitem__, before, max_bins)
         parts.append((features, edges))
     width = min(max_bins, 4 * max(edges.shape[1] for _, edges in parts))
-    thresholds = np.full((matrix.shape[1], width), np.nan, matrix.dtype)
+    thresholds = aligned((matrix.shape[1], width), matrix.dtype)
+    thresholds.fill(np.nan)
     for features, edges in parts:
         thresholds[features, : edges.shape[1]] = edges
     return thresholds

@@ -1,6 +1,5 @@
 """Which way values go at a tree's nodes, in plain XLA."""
 
-
 import jax.numpy as jnp
 from jax import Array
 

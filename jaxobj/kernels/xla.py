@@ -153,7 +153,7 @@ class XlaKernel(Kernel):
             return XlaKernel.forest_sum(self, own, cells, rows, trees // turns, depth)
 
         apart = jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
-        return jax.vmap(column, 1, 1)(apart).reshape(len(values), -1)
+        return jax.vmap(column, 1, 1)(apart).reshape(len(values), turns * forest.value.shape[2])
 
     def contributions(
         self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,

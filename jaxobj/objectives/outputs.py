@@ -38,7 +38,8 @@ def _picks_an_output(objective: RowLoss, rows: Rows, outputs: int) -> bool:
         )
         return [first | rest | (_From.CHOICE if has_outputs else _From(0))] * len(step.outvars)
 
-    count = outputs + 1  # so that no other axis is taken for the outputs'
+    # No other axis may be taken for the outputs', but a whole batch's loss may know its length.
+    count = outputs + 1 if objective.is_rowwise else len(rows)
     y = jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype), rows.y)
     margin = jax.ShapeDtypeStruct((count, outputs), float_type())
     traced = jax.make_jaxpr(lambda margin, y: objective.row_losses(margin, Rows(y)))(margin, y)

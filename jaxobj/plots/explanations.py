@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _CATEGORIES_SHOWN = 30
-_DENSE_CELLS = 2**25  # that are made of a sparse matrix
+_DENSE_CELLS = 2**25  # that are made of a sparse matrix, over all outputs
 
 
 def _sample(model: Model, X: Numbers, most_rows: int) -> np.ndarray:
@@ -37,7 +37,7 @@ def _sample(model: Model, X: Numbers, most_rows: int) -> np.ndarray:
     count = min(rows, whole_number(most_rows, "most_rows", 1, MAX_ROWS))
     if not isinstance(values, SparseRows):
         return 1 * np.asarray(values)[np.arange(count) * rows // count]  # not booleans
-    count = min(count, max(1, _DENSE_CELLS // len(schema)))
+    count = min(count, max(1, _DENSE_CELLS // (len(schema) * model.intercept.size)))
     stored = as_scipy(values)[np.arange(count) * rows // count].tocoo()
     dense = np.tile(values.absent.astype(np.result_type(np.float32, values.dtype)), (count, 1))
     dense[stored.row, stored.col] = stored.data

@@ -108,7 +108,8 @@ def auto_step(at: Round, plan: Plan) -> Step:
         drawn = jnp.where(plan.is_held, 0, 1.0 if at.drawn is None else at.drawn)
         leaves = dataclasses.replace(leaves, drawn=drawn.astype(margin.dtype))
     end = leaves.after(leaves.weight)
-    is_searched = ~shape.is_true | Leaves.is_uphill(*lax.stop_gradient((leaves, end, shape.g)))
+    frozen = lax.stop_gradient(leaves)
+    is_searched = ~shape.is_true | frozen.is_uphill(*lax.stop_gradient((end, shape.g)))
 
     def search() -> tuple[Array, Position]:
         found = searched_weights(leaves, look, shape.reach)

@@ -41,6 +41,8 @@ class SparsePartition(Scanner):
     ) -> "SparsePartition":  # fmt: skip
         """With one root."""
         joined = jnp.hstack(stats)
+        if joined.shape[1] % 2 == 0:  # only a count of its rows can show that a bin is empty
+            joined = jnp.hstack([joined, jnp.ones_like(joined[:, :1])])
         joined = joined if node is None else jnp.where(node[:, None] == 0, joined, 0)
         (rows, channels), slots, bands = joined.shape, shape.nodes // 2 + 1, len(index.bands) - 1
         joined = jnp.pad(joined, ((0, 0), (0, -channels % 4)))
