@@ -280,6 +280,11 @@ def _declared_order(y: Any) -> list[object] | None:
 
 def _class_labels(y: Any) -> np.ndarray:
     y = check_array(y, ensure_2d=False, dtype=None, input_name="y")
+    if y.ndim == 2 and y.shape[1] > 1:
+        raise ValueError(
+            f"`y` should be a 1d array of classes, not of shape {y.shape}. For one-hot rows pass "
+            "`y.argmax(1)`, and for several labels in a row use `BoostedRegressor('multilabel')`."
+        )
     y = column_or_1d(y, warn=True)
     check_classification_targets(y)
     return y

@@ -99,6 +99,15 @@ def test_bins_whose_sums_cancel_are_not_taken_for_empty():
         assert_array_equal(ours, dense)
 
 
+def test_subnormal_numbers_are_zero_in_training_and_in_prediction(rng):
+    x = rng.uniform(0, 40, 600)
+    bumps = np.exp(-((x[:, None] - np.linspace(0, 40, 5)) ** 2)).astype(np.float32)
+    for own in (sparse.csr_array(bumps), bumps):
+        model = jaxobj.fit("squared_error", own, np.sin(x), progress=False)
+        loss = jaxobj.losses.squared_error.loss(model.predict(own), np.sin(x))
+        assert_allclose(loss, model.history.train[-1], rtol=1e-3)
+
+
 def test_gains_equal_brute_force(kernel):
     h = np.abs(Y) + 0.1
     gains = jaxobj.split_gains(CSR[:, :8], Y, h, max_bins=8)
@@ -110,7 +119,7 @@ def test_gains_equal_brute_force(kernel):
 def test_every_form_of_the_same_cells_predicts_alike(model):
     expected, coo = model.predict(NEW), sparse.coo_array(NEW)
     halves = np.tile(coo.data / 2, 2), tuple(np.tile(x, 2) for x in coo.coords)
-    forms = sparse.csc_matrix(NEW, dtype=float), sparse.coo_array(halves, NEW.shape), coo.tolil()
+    forms = sparse.csc_matrix(NEW, dtype=float), sparse.coo_array(halves, NEW.shape), coo.todok()
     for form in (*forms, jaxobj.bin_features(CSR).transform(coo)):
         assert_array_equal(model.predict(form), expected)
     assert_array_equal(model.predict(coo.tocsr()[7]), expected[7])
@@ -168,6 +177,9 @@ def test_a_pandas_table_with_sparse_columns_is_read_as_a_dense_one(rng):
     assert ours.trees.schema == dense.trees.schema
     assert jaxobj.bin_features(own).is_sparse
     assert_allclose(ours.predict(own[own.columns[::-1]]), dense.predict(table), atol=1e-5)
+    flat = own.drop(columns="when")
+    exported = jaxobj.fit("squared_error", flat, y, max_depth=3, **SMALL)
+    assert_allclose(exported.to_xgboost().inplace_predict(flat), exported.predict(flat), atol=1e-5)
     assert_allclose(ours.predict(own.iloc[3]), dense.predict(table)[3], atol=1e-5)
 
 
@@ -209,6 +221,8 @@ def test_bad_input_names_its_cause(model):
         jaxobj.best_split(CSR, Y, Y)
     with pytest.raises(ValueError, match="outside the trace"):
         jax.jit(lambda w: jaxobj.fit("squared_error", CSR, Y, sample_weight=w))(np.ones(len(Y)))
+    with pytest.raises(TypeError, match="only features may be sparse"):
+        jaxobj.fit("multilabel", X, CSR)
     broken = CSR.copy()
     broken.indices[3] = 40
     with pytest.raises(ValueError, match="ind"):

@@ -28,6 +28,11 @@ def numbers(value: object, name: str) -> EitherArray:
         return value
     if isinstance(value, list | tuple) and len(value) and is_traced(value[0], value[-1]):
         return jnp.asarray(value)
+    if hasattr(value, "todense"):
+        raise TypeError(
+            f"`{name}` is a {type(value).__name__}, but only features may be sparse, and only as "
+            "SciPy's matrices or pandas columns. Convert it, or call its `todense()`."
+        )
     try:
         if isinstance(value, np.ma.MaskedArray):
             value = np.ma.filled(value.astype(np.float64), np.nan)

@@ -190,7 +190,7 @@ def match_features(X: Numbers, schema: Schema) -> Matrix:
         from jaxobj.data.frames import match_table
 
         return match_table(table, schema)
-    if isinstance(X, dict):
+    if isinstance(X, dict) and not hasattr(X, "tocsr"):
         raise TypeError("`X` is a dict. Make a table of it, or for one row a pandas `Series`.")
     if len(shape := getattr(X, "shape", ())) == 1 and len(schema) > 1:
         raise ValueError(f"`X` has shape {shape}, but one row has {len(schema)} features.")

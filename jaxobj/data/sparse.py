@@ -89,6 +89,14 @@ def has_sparse_columns(X: object) -> bool:
     return is_frame and any(hasattr(own, "fill_value") for own in set(X.dtypes.array))  # type: ignore[attr-defined]
 
 
+def with_dense_columns(frame: Any) -> Any:
+    frame = frame.copy()
+    for at, kind in enumerate(frame.dtypes):
+        if hasattr(kind, "fill_value"):
+            frame.isetitem(at, frame.iloc[:, at].sparse.to_dense())
+    return frame
+
+
 def _split(frame: Any, are_numbers: list[bool]) -> tuple[list[int], Any]:
     """The positions of the columns to be read as any table's are, and that table."""
     from jaxobj.data.tables import as_table
@@ -99,11 +107,7 @@ def _split(frame: Any, are_numbers: list[bool]) -> tuple[list[int], Any]:
         at for at, kind in enumerate(kinds)
         if not (is_sparse[at] and are_numbers[at] and kind.subtype.kind in "biuf")
     ]  # fmt: skip
-    rest = frame.iloc[:, others]
-    for place, at in enumerate(others):
-        if is_sparse[at]:
-            rest.isetitem(place, rest.iloc[:, place].sparse.to_dense())
-    return others, as_table(rest) if others else None
+    return others, as_table(with_dense_columns(frame.iloc[:, others])) if others else None
 
 
 def _joined(frame: Any, dense: dict[int, np.ndarray]) -> SparseRows:

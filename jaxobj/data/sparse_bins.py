@@ -80,13 +80,21 @@ def sparse_thresholds(matrix: SparseRows, weight: np.ndarray | None, max_bins: i
     return thresholds
 
 
+def _flushed(values: np.ndarray) -> np.ndarray:
+    """XLA takes a subnormal number for 0, and the trees will be walked there."""
+    return np.where(abs(values) < np.finfo(values.dtype).tiny, 0, values)
+
+
 def _encoded(
     values: np.ndarray, feature: np.ndarray, thresholds: np.ndarray, categories: np.ndarray | None
 ) -> np.ndarray:
     width, code = thresholds.shape[1], np.zeros(len(values), np.int32)
     base, edges = feature.astype(np.int64) * width - 1, thresholds.ravel()
+    values = _flushed(values)
     for step in reversed(range((width - 1).bit_length())):
-        code += (values >= edges[base + np.minimum(code + (1 << step), width)]) << np.int32(step)
+        code += (
+            values >= _flushed(edges[base + np.minimum(code + (1 << step), width)])
+        ) << np.int32(step)
     if categories is None:
         return code
     is_known = (values == np.floor(values)) & (values >= 0) & (values < categories[feature])

@@ -14,6 +14,7 @@ from narwhals import Series
 
 from jaxobj.data.columns import in_common_type
 from jaxobj.data.schema import Schema
+from jaxobj.data.sparse import has_sparse_columns, with_dense_columns
 from jaxobj.data.tables import Table, as_table, match_column, matching_columns
 from jaxobj.interop import categories
 
@@ -23,6 +24,8 @@ class Booster(xgboost.Booster):
 
     def inplace_predict(self, data: Any, *args: Any, **options: Any) -> Any:
         if (schema := self.schema) is not None:
+            if has_sparse_columns(data):
+                data = with_dense_columns(data)  # as XGBoost would
             if (table := as_table(data)) is None:
                 _require_own_codes(schema, data)
             elif schema.names and set(schema.names) <= set(map(str, table.columns)):

@@ -73,7 +73,7 @@ def _value_text(schema: Schema, feature: int, value: float) -> str:
     if levels is not None:
         return str(levels[int(value)])
     if kind in TIMES and np.isfinite(value):
-        return str(_as_times(np.asarray(value), kind).item())
+        return str(_as_times(np.asarray(value), kind).item()) + " UTC" * (kind == "zoned")
     return f"{value:.6g}"
 
 
@@ -183,5 +183,7 @@ def partial_dependence(
     if kind == "duration":
         grid, name = grid / 1e6, f"{name} (seconds)"
     ax.plot(_as_times(grid, kind) if kind in ("datetime", "zoned") else grid, means, marker=".")
-    ax.set(xlabel=name, ylabel=f"mean {margin}")
+    ax.set(xlabel=name + " (UTC)" * (kind == "zoned"), ylabel=f"mean {margin}")
+    if kind in ("datetime", "zoned"):
+        ax.tick_params("x", labelrotation=30)
     return ax
