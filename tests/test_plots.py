@@ -136,7 +136,7 @@ def test_dates_and_one_of_several_outputs_are_drawn():
     labels = [
         label.get_text() for label in plots.contributions(model, KINDS[1:2]).get_yticklabels()
     ]
-    assert {"seen = 2024-01-02 00:00:00", "wait = 1:00:00"} <= set(labels)
+    assert {"seen = 2024-01-02 00:00:00 UTC", "wait = 1:00:00"} <= set(labels)
 
 
 def test_sparse_rows_are_drawn_as_dense_ones(rng):
