@@ -1,7 +1,6 @@
 """Trees that add up to a margin: all of a model but its file and its export."""
 
 import dataclasses
-import math
 import weakref
 from collections import OrderedDict
 from typing import Any, Literal, Self
@@ -113,9 +112,7 @@ class Ensemble:
         With a tree for each output, a round's trees are side by side.
         """
         self.require_single("leaves")
-        found = self.trees.leaves(X)
-        stacked = self.trees.left.shape[:-1]
-        return found.reshape(math.prod(stacked), *found.shape[len(stacked) :]).T
+        return self.trees.in_one_stack(self.trees.leaves(X)).T
 
     def importances(self) -> Array:
         """Each feature's share of the gain of all splits."""

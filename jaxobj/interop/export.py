@@ -1,7 +1,6 @@
 """A model as an `xgboost.Booster`."""
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -109,11 +108,7 @@ def _forest(
     value = np.array(trees.value).reshape(*trees.left.shape, -1)
     value[0] += intercept.reshape(-1, 1, 1) if trees.by_output else intercept.ravel()
     trees = dataclasses.replace(trees, value=value)  # type: ignore[arg-type]
-    stacked = trees.left.ndim - 1
-    nodes = _nodes(
-        jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:stacked]), *x.shape[stacked:]), trees),
-        is_sparse,
-    )
+    nodes = _nodes(jax.tree.map(trees.in_one_stack, trees), is_sparse)
     entries: list[dict[str, object]] = []
     for index, size in enumerate(1 + 2 * (nodes["left_children"] > 0).sum(1)):
         own: dict[str, Any] = {name: array[index, :size] for name, array in nodes.items()}

@@ -141,7 +141,7 @@ class XlaKernel(Kernel):
         def column(kernel: Kernel, own: Forest) -> Array:
             return kernel.forest_sum(own, values, rows, trees // turns, depth)[:, 0]
 
-        apart = jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
+        apart = _by_round(forest, turns)
         most = WALKED_TOGETHER // max(1, len(values) * len(apart.left))
         return self.map(column, jax.tree.map(lambda x: x.swapaxes(0, 1), apart), most).T
 
@@ -152,7 +152,7 @@ class XlaKernel(Kernel):
             cells: Any = values  # it is indexed as an array is
             return XlaKernel.forest_sum(self, own, cells, rows, trees // turns, depth)
 
-        apart = jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
+        apart = _by_round(forest, turns)
         return jax.vmap(column, 1, 1)(apart).reshape(len(values), turns * forest.value.shape[2])
 
     def contributions(
@@ -161,6 +161,11 @@ class XlaKernel(Kernel):
     ) -> Array:  # fmt: skip
         most = self.explained_together // self.members
         return shapley.contributions(forest, paths, values, rows, trees, depth, turns, most)
+
+
+def _by_round(forest: Forest, turns: int) -> Forest:
+    """`[rounds, turns, nodes, ...]` arrays."""
+    return jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
 
 
 def by_block(sums: Array, layout: Layout) -> Blocks:

@@ -48,8 +48,7 @@ def _picks_an_output(objective: RowLoss, rows: Rows, outputs: int) -> bool:
 
 
 def kind_of_outputs(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> Outputs:
-    if shape in ((), (1,)):
-        return Outputs.ONE_THING
+    """For a margin of two or more."""
     if any(x.shape[1:] == shape for x in jax.tree.leaves(rows.y)):
         return Outputs.COLUMNS
     return Outputs.CLASSES if _picks_an_output(objective, rows, *shape) else Outputs.ONE_THING

@@ -74,10 +74,6 @@ def _buffers(threads: int, rows: int, size: int) -> int:
     return threads + min(parts, rows // PART_ROWS) * (threads > 1)
 
 
-def _one(value: Index) -> Array:
-    return jnp.asarray(value, jnp.int32)[None]
-
-
 class NativeKernel(CpuKernel):
     def map_growth[S, T](
         self, function: Callable[[Kernel, S], T], arrays: S, most: int, size: int
@@ -253,7 +249,7 @@ class _NativePartition(Scanner):
         buffers = _buffers(spread["tasks"], len(table.codes), 8 * bins * min(lanes, 8))
         pool, _, _, answer = launch(
             "waves.sum_wave",
-            inputs=[_one(first), _one(stop), table, self.lists, self.sizes, question],
+            inputs=[integers(first), integers(stop), table, self.lists, self.sizes, question],
             updates=[self.pool, jnp.zeros((width + 1, 2), np.int64)],
             outputs=[room((buffers, -(-lanes // 8), bins, min(lanes, 8)), np.float64), answer],
             **spread,
@@ -272,7 +268,7 @@ class _NativePartition(Scanner):
         splits = [level.feature, level.left, level.goes_left]
         (lists,) = launch(
             "lists.route_rows",
-            inputs=[_one(level.first), _one(level.stop), self.columns, *splits],
+            inputs=[integers(level.first), integers(level.stop), self.columns, *splits],
             updates=[self.lists],
             **_spread(4 * len(self.table.codes), self.members),
         )
@@ -280,7 +276,7 @@ class _NativePartition(Scanner):
 
     def leaves(self, left: Array, nodes: Index) -> Array:
         rows = len(self.table.codes)
-        inputs = [_one(nodes), left, self.lists]
+        inputs = [integers(nodes), left, self.lists]
         return launch(
             "lists.label_rows",
             inputs=inputs,
