@@ -1,0 +1,1 @@
+"""jaxobj, XGBoost, LightGBM, CatBoost and scikit-learn on real tables."""
