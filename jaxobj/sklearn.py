@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxobj._core.arrays import require_rows
 from jaxobj._core.extras import require
-from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers, PyTree
+from jaxobj._core.types import Columns, EitherArray, Labels, Numbers, PyTree
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.validation import HeldOut, Metrics
@@ -21,6 +21,7 @@ from jaxobj.data.tables import as_table
 from jaxobj.kernels.sparse import SparseRows
 from jaxobj.losses import LossLike, as_objective, logistic, softmax
 from jaxobj.objectives.objective import Objective, unwrapped
+from jaxobj.trees.options import Growth
 
 require("sklearn")
 
@@ -38,13 +39,12 @@ _OWN_PARAMS = ("objective", "max_bins", "categorical", "random_state")
 
 
 @dataclasses.dataclass(repr=False, eq=False)
-class _Boosted(BaseEstimator):
+class _Boosted(Growth, BaseEstimator):
     objective: LossLike | None = None
     _: dataclasses.KW_ONLY
-    rounds: int = 100
-    learning_rate: float = 0.1
-    max_depth: int | None = None
-    max_leaves: int | None = None
+    rounds: int | None = None
+    learning_rate: float | None = None
+    smooth: bool | None = None
     shared_trees: bool | None = None
     max_bins: int = 256
     step: str = "auto"
@@ -53,12 +53,8 @@ class _Boosted(BaseEstimator):
     reg_alpha: float = 0.0
     max_delta_step: float = 0.0
     min_child_weight: float | None = None
-    min_child_rows: int | None = None
     subsample: float = 1.0
     colsample: float = 1.0
-    colsample_node: float = 1.0
-    monotone: Monotone | None = None
-    interactions: Interactions | None = None
     categorical: Columns | None = None
     metric: Metrics | None = None
     patience: int | None = None

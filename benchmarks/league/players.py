@@ -35,7 +35,7 @@ def by_jaxobj(task, train, stop, X, **options):
     import jaxobj
 
     if stop:
-        options |= dict(rounds=ROUNDS, validation=stop, patience=PATIENCE)
+        options |= dict(validation=stop, patience=PATIENCE)
     return np.asarray(jaxobj.fit(LOSSES[task], *train, progress=False, **options).predict(X))
 
 
@@ -100,7 +100,11 @@ def by_sklearn(task, train, stop, X):
         encoder = preprocessing.TargetEncoder(target_type=is_numeric, cv=KFold(5))
         encode = make_column_transformer((encoder, wide), remainder="passthrough")
         encode = pipeline.make_pipeline(encode).set_output(transform="pandas")
-        tables = [encode.fit_transform(*train), encode.transform(X), stop and encode.transform(stop.X)]
+        tables = [
+            encode.fit_transform(*train),
+            encode.transform(X),
+            stop and encode.transform(stop.X),
+        ]
     stopping = dict(X_val=tables[2], y_val=stop.y) if stop else {}
     model = kind(random_state=0, **options).fit(tables[0], train.y, **stopping)
     if not stop:

@@ -20,3 +20,8 @@ def pytree[T](cls: type[T]) -> type[T]:
 def is_traced(*trees: object) -> bool:
     """Whether any value is unknown, because `jit`, `vmap` or `grad` is tracing it."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_tracing() -> bool:
+    """Whether `jit` is tracing, so that even known values would give traced results."""
+    return is_traced(jax.device_put(0))

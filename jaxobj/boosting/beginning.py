@@ -23,6 +23,7 @@ from jaxobj.steps.look import Look
 from jaxobj.steps.overlap import Overlap
 from jaxobj.steps.ranks import with_ranks
 from jaxobj.steps.rule import Plan
+from jaxobj.steps.smoothing import Smoothing
 from jaxobj.steps.survey import Survey
 from jaxobj.steps.together import Together
 from jaxobj.trees.predict import walk
@@ -143,6 +144,10 @@ def _ranked(problem: Problem, found: _Findings, plan: Plan | None) -> Ranked | N
     return with_ranks(problem.data, problem.to_rank, rows, g)
 
 
+def _smoothing(problem: Problem, rows: Rows) -> Smoothing | None:
+    return Smoothing.of(problem.data, rows) if problem.is_smooth else None
+
+
 _earlier_sums = program(_earlier_trees)
 
 
@@ -181,7 +186,7 @@ def _settle(
         position, predicted, held_out, done, done, best_score, ~status.ok, status, found.together,
         learnt, learnt, overlap,
     )  # fmt: skip
-    return Settled(rows, plan, ranked, screened), progress
+    return Settled(rows, plan, ranked, _smoothing(problem, rows), screened), progress
 
 
 @program(static_argnames="is_reweighted")
@@ -197,7 +202,7 @@ def revise(
     ranked = _ranked(problem, found, plan) if is_reweighted else problem.ranked
     if jax.tree.map(jnp.shape, together) == jax.tree.map(jnp.shape, progress.together):
         together = progress.together  # its prices still hold, or soon will
-    return Settled(rows, plan, ranked), dataclasses.replace(
+    return Settled(rows, plan, ranked, _smoothing(problem, rows)), dataclasses.replace(
         progress,
         together=together,
         position=Position.at(problem.objective, rows, intercept, trees),

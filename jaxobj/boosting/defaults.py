@@ -1,48 +1,61 @@
-"""The options that a user left to us, where the best value depends on the loss or the table."""
+"""The options that a user left to us, where the best value depends on the others or on the loss."""
 
-from types import ModuleType
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxobj._core.pytree import is_traced
+from jaxobj._core.arrays import whole_number
 from jaxobj.boosting.ensemble import Ensemble
+from jaxobj.boosting.rates import LearningRate
+from jaxobj.boosting.trial import MOST_ROUNDS
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.outputs import Outputs, kind_of_outputs
 from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.trees.options import Growth
+
+MAX_ROUNDS = 10**7
+_ROUNDS, _PATIENT_ROUNDS, _RATE = 100, 1000, 0.1
+_SMOOTH_DEPTH = 7
+# `reg_lambda` and `min_child_weight`. Once a class is told apart its Hessians all but vanish, and
+# the textbook's limits on their sum would stop its trees.
+_TEXTBOOK, _FOR_CLASSES = (1.0, 1.0), (0.3, 0.001)
 
 
-class Options[T](NamedTuple):
-    """As given, None is for us to choose. As chosen, it is for `read_limits` to."""
-
-    shared_trees: bool | None
-    max_depth: int | None
-    max_leaves: int | None
-    reg_lambda: T
-    min_child_weight: T
-    min_child_rows: T
+class Pace(NamedTuple):
+    rounds: int  # the most, if there is a trial
+    rate: LearningRate
+    has_trial: bool
 
 
-type Given = Options[ArrayLike | None]
+def chosen_pace(
+    rounds: int | None, rate: LearningRate | None, *, may_try: bool, has_patience: bool
+) -> Pace:
+    has_trial = may_try and not has_patience and rounds is None and rate is None
+    if rounds is None:
+        rounds = MOST_ROUNDS if has_trial else _PATIENT_ROUNDS if has_patience else _ROUNDS
+    rounds = whole_number(rounds, "rounds", 0, MAX_ROUNDS)
+    return Pace(rounds, _RATE if rate is None else rate, has_trial)
 
-# `reg_lambda`, `min_child_weight` and `min_child_rows`.
-_TEXTBOOK = 1.0, 1.0, 1
-# Once a class is told apart, its Hessians all but vanish, and limits on their sum stop its trees.
-# With rows enough, a leaf is better held to a number of rows. Tables in between get a blend.
-_FOR_CLASSES = 0.1, 0.001, 20
-_FEW_ROWS, _MANY_ROWS = 1500, 15_000
-# A class lies in a corner of the table, which level-wise trees spend too few of their leaves on.
-_BEST_FIRST_ROWS, _LEAVES = 5000, 31
+
+class Trees(NamedTuple):
+    are_shared: bool
+    are_smooth: bool
+    growth: Growth
+    reg_lambda: ArrayLike
+    min_child_weight: ArrayLike
+
+
+def _read_flag(given: object, name: str) -> bool | None:
+    if not isinstance(given, bool | np.bool_ | None):
+        raise TypeError(f"`{name}` must be True, False or None, not {given!r}.")
+    return None if given is None else bool(given)
 
 
 def _read_sharing(
-    given: object, loss: RowLoss, is_several: bool, init: Ensemble | None
+    given: bool | None, loss: RowLoss, is_several: bool, init: Ensemble | None
 ) -> bool | None:
-    if not isinstance(given, bool | np.bool_ | None):
-        raise TypeError(f"`shared_trees` must be True, False or None, not {given!r}.")
     if not is_several:
         return True
     if init is not None and given not in (None, not init.trees.by_output):
@@ -53,45 +66,24 @@ def _read_sharing(
             "A full Hessian needs shared trees, but these are a tree for each output. Use "
             "`hessian='diagonal'`, or `shared_trees=True` from the first round."
         )
-    return True if loss.hessian == "full" else None if given is None else bool(given)
+    return True if loss.hessian == "full" else given
 
 
-def _balanced_rows(rows: Rows, classes: int) -> Any:
-    """How many there would be if every class had as many as the middle one."""
-    xp: ModuleType = jnp if is_traced(rows) else np
-    y, weight = (rows.y, rows.weight) if xp is jnp else jax.device_get((rows.y, rows.weight))
-    counts = xp.ones(len(rows)) if weight is None else 1.0 * (weight > 0)
-    if getattr(y, "ndim", None) != 1:
-        return counts.sum()
-    place = xp.clip(xp.nan_to_num(y), 0, classes - 1).astype(int)
-    sizes = xp.bincount(place, counts, **{"length" if xp is jnp else "minlength": classes})
-    return xp.minimum(counts.sum(), classes * xp.median(sizes))
-
-
-def _for_classes(given: Given, rows: Rows, classes: int) -> tuple[Given, tuple[ArrayLike, ...]]:
-    count = _balanced_rows(rows, classes)
-    xp = jnp if is_traced(count) else np
-    share = xp.log(xp.clip(count, _FEW_ROWS, _MANY_ROWS) / _FEW_ROWS) / np.log(
-        _MANY_ROWS / _FEW_ROWS
-    )
-    ridge, cover, least = (
-        a * (b / a) ** share for a, b in zip(_TEXTBOOK, _FOR_CLASSES, strict=True)
-    )
-    # A tree's shape cannot follow traced labels, and must be the same without `jit`.
-    if given.max_depth is None and given.max_leaves is None and len(rows) >= _BEST_FIRST_ROWS:
-        given = given._replace(max_leaves=_LEAVES)
-    return given, (ridge, cover, xp.round(least) if xp is jnp else round(least))
-
-
-def with_defaults(
-    given: Given, loss: RowLoss, rows: Rows, shape: tuple[int, ...], is_auto: bool,
-    init: Ensemble | None,
-) -> Options[ArrayLike]:  # fmt: skip
-    shared = _read_sharing(given.shared_trees, loss, shape not in ((), (1,)), init)
+def chosen_trees(
+    loss: RowLoss, rows: Rows, shape: tuple[int, ...], growth: Growth, init: Ensemble | None, *,
+    is_auto: bool, shared_trees: bool | None, smooth: bool | None, reg_lambda: ArrayLike | None,
+    min_child_weight: ArrayLike | None,
+) -> Trees:  # fmt: skip
+    shared, smooth = _read_flag(shared_trees, "shared_trees"), _read_flag(smooth, "smooth")
+    shared = _read_sharing(shared, loss, shape not in ((), (1,)), init)
     kind = Outputs.ONE_THING if shared else kind_of_outputs(loss, rows, shape)
-    given = given._replace(shared_trees=kind is Outputs.ONE_THING if shared is None else shared)
-    values: tuple[ArrayLike, ...] = _TEXTBOOK
-    if kind is Outputs.CLASSES and is_auto:
-        given, values = _for_classes(given, rows, *shape)
-    chosen = (usual if own is None else own for own, usual in zip(given[3:], values, strict=True))
-    return Options(*given[:3], *chosen)
+    has_size = growth.max_depth is not None or growth.max_leaves is not None
+    smooth = is_auto and not has_size if smooth is None else smooth
+    ridge, cover = _FOR_CLASSES if smooth and kind is Outputs.CLASSES else _TEXTBOOK
+    return Trees(
+        kind is Outputs.ONE_THING if shared is None else shared,
+        smooth,
+        dataclasses.replace(growth, max_depth=_SMOOTH_DEPTH) if smooth and not has_size else growth,
+        ridge if reg_lambda is None else reg_lambda,
+        cover if min_child_weight is None else min_child_weight,
+    )

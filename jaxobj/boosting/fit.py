@@ -1,10 +1,11 @@
 """`fit` and `init`: boosting, eagerly or under any JAX transformation."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +15,25 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import constant, float_type, floats, require_rows, scalar, whole_number
 from jaxobj._core.memory import require_memory
-from jaxobj._core.pytree import is_traced
+from jaxobj._core.pytree import is_traced, is_tracing
 from jaxobj._core.status import raise_if_known
-from jaxobj._core.types import Columns, EitherArray, Interactions, Labels, Monotone, Numbers
+from jaxobj._core.types import Columns, EitherArray, Labels, Numbers
 from jaxobj.boosting.assembly import Run, finish, on_device
+from jaxobj.boosting.bar import Bar
 from jaxobj.boosting.beginning import Earlier, begin
-from jaxobj.boosting.defaults import Options, with_defaults
+from jaxobj.boosting.defaults import MAX_ROUNDS, chosen_pace, chosen_trees
 from jaxobj.boosting.learning import name_any_runaway, read_learnt
-from jaxobj.boosting.loop import run_rounds, scan_rounds
+from jaxobj.boosting.loop import Records, Runner, scan_rounds
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
-from jaxobj.boosting.rounds import Problem
+from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
+from jaxobj.boosting.trial import chosen_rounds, paced_for, traced_rounds
 from jaxobj.boosting.validation import HeldOut, Metrics, read_validation
 from jaxobj.data.binning import BinnedData, bin_values
 from jaxobj.data.features import as_values, match_features, with_new_categories
-from jaxobj.data.rows import require_spread
+from jaxobj.data.rows import Rows, require_spread
 from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.kernels.sparse import Values
@@ -42,10 +45,10 @@ from jaxobj.splits.stats import Channels
 from jaxobj.steps.ranks import columns_to_rank
 from jaxobj.trees.grow import as_binned
 from jaxobj.trees.limits import read_key, read_limits, read_share
+from jaxobj.trees.options import GrowthKeywords, read_growth, with_growth_keywords
 from jaxobj.trees.predict import read_rows_to_predict
 from jaxobj.trees.tree import with_spare_trees
 
-MAX_ROUNDS = 10**7
 _EARLIER_BYTES = 2**21  # of room for a warm start's trees, so that a loop of them compiles once
 
 
@@ -54,21 +57,24 @@ class _Request(NamedTuple):
 
     problem: Problem
     rounds: int
+    has_trial: bool
     init: Model | None
     values: Values | None  # what `init`'s trees see of the training rows
     schema: Schema
     has_bar: bool
 
 
+@with_growth_keywords
 def _read(
+    may_try: bool,
+    /,
     objective: LossLike,
     X: Numbers | BinnedData,
     y: Labels,
     *,
-    rounds: int = 100,
-    learning_rate: LearningRate = 0.1,
-    max_depth: int | None = None,
-    max_leaves: int | None = None,
+    rounds: int | None = None,
+    learning_rate: LearningRate | None = None,
+    smooth: bool | None = None,
     shared_trees: bool | None = None,
     max_bins: int | None = None,
     sample_weight: Numbers | None = None,
@@ -79,13 +85,9 @@ def _read(
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
     min_child_weight: ArrayLike | None = None,
-    min_child_rows: ArrayLike | None = None,
     subsample: ArrayLike = 1.0,
     colsample: ArrayLike = 1.0,
-    colsample_node: ArrayLike = 1.0,
     key: ArrayLike | None = None,
-    monotone: Monotone | None = None,
-    interactions: Interactions | None = None,
     categorical: Columns | None = None,
     validation: HeldOut | None = None,
     metric: Metrics | None = None,
@@ -93,8 +95,13 @@ def _read(
     learn: str | Iterable[str] | None = None,
     init: Model | None = None,
     progress: bool = True,
+    **growth: Unpack[GrowthKeywords],
 ) -> _Request:
-    loss, rounds = as_loss(objective), whole_number(rounds, "rounds", 0, MAX_ROUNDS)
+    loss, given = as_loss(objective), read_growth(growth, fit)
+    may_try &= step == "auto" and loss.is_rowwise and init is None
+    rounds, rate, has_trial = chosen_pace(
+        rounds, learning_rate, may_try=may_try, has_patience=patience is not None
+    )
     if step not in ("auto", "newton"):
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
     if validation is None and (metric is not None or patience is not None):
@@ -110,20 +117,17 @@ def _read(
         require_spread(y, rows.weight)
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
     require_rows(data, "X", len(rows), "y")
-    given = Options(
-        shared_trees, max_depth, max_leaves, reg_lambda, min_child_weight, min_child_rows
-    )
-    chosen = with_defaults(given, loss, rows, shape, step == "auto", init)
+    chosen = chosen_trees(
+        loss, rows, shape, given, init, is_auto=step == "auto", shared_trees=shared_trees,
+        smooth=smooth, reg_lambda=reg_lambda, min_child_weight=min_child_weight,
+    )  # fmt: skip
     channels = Channels(int(np.prod(shape)), loss.hessian == "full" and shape != ())
     held_out = None
     if validation is not None:
         held_out = read_validation(validation, metric, loss, data, shape, rows)
     by_row, by_column = read_share(subsample, "subsample"), read_share(colsample, "colsample")
-    limits = read_limits(
-        data, channels if chosen.shared_trees else Channels(1, False), chosen.max_depth,
-        chosen.max_leaves, chosen.min_child_rows, monotone, interactions, colsample_node,
-        draws_for_trees=by_column is not None,
-    )  # fmt: skip
+    in_a_tree = channels if chosen.are_shared else Channels(1, False)
+    limits = read_limits(data, in_a_tree, chosen.growth, draws_for_trees=by_column is not None)
     problem = Problem(
         objective=loss,
         data=data.anonymous(),
@@ -131,7 +135,7 @@ def _read(
         rules=Regularizers.of(
             chosen.reg_lambda, gamma, reg_alpha, max_delta_step, chosen.min_child_weight
         ),
-        rates=read_rates(learning_rate, init.rounds if init else 0, rounds, shape),
+        rates=read_rates(rate, init.rounds if init else 0, rounds, shape),
         limits=limits,
         subsample=by_row,
         colsample=by_column,
@@ -141,45 +145,51 @@ def _read(
         shape=shape,
         is_auto=step == "auto",
         learnt=learnt,
-        by_output=not chosen.shared_trees,
+        by_output=not chosen.are_shared,
+        is_smooth=chosen.are_smooth,
         to_rank=columns_to_rank(data, rows) if step == "auto" else (),
     )
     _require_room(problem, channels, rounds)
-    return _Request(problem, rounds, init, values, data.schema, progress)
+    return _Request(problem, rounds, has_trial, init, values, data.schema, progress)
 
 
 def _with_arguments_of[**P, T](
-    read: Callable[P, _Request],
+    read: Callable[Concatenate[bool, P], _Request], *, may_try: bool
 ) -> Callable[[Callable[[_Request], T]], Callable[P, T]]:
     """Give a function of a request the signature of what reads one, which is so written once."""
 
     def decorate(function: Callable[[_Request], T]) -> Callable[P, T]:
-        signature = inspect.signature(read).replace(
-            return_annotation=function.__annotations__["return"]
+        parameters = [*inspect.signature(read).parameters.values()][1:]
+        signature = inspect.Signature(
+            parameters, return_annotation=function.__annotations__["return"]
         )
 
         @functools.wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            return function(read(*arguments, **keywords))
+            return function(read(may_try, *arguments, **keywords))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return any_mesh(call)
 
-    read.__qualname__ = "fit"  # for Python's own message about an unknown argument
+    read.__qualname__ = "fit"  # for Python's own message about a missing argument
     return decorate
 
 
-@_with_arguments_of(_read)
+@_with_arguments_of(_read, may_try=True)
 def fit(request: _Request) -> Model:
-    """Boost `rounds` trees on `objective`: an `Objective`, a plain loss, or a built-in's name.
+    """Boost trees on `objective`: an `Objective`, a plain loss, or a built-in's name.
 
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
-    - `learning_rate`: a number, one for each output, or a schedule such as Optax's.
-    - `max_depth`: 6 if None. With `max_leaves`, trees grow best first, and None sets no limit.
+    - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them. Otherwise
+      None is 100 rounds (1,000 with `patience`), or a rate of 0.1. A rate may also be one for each
+      output, or a schedule such as Optax's.
+    - `smooth`: half of the rows choose each tree's splits, and leaves lean on their ancestors.
+      If None, it is on unless you give `max_depth` or `max_leaves`.
+    - `max_depth`: if None, 7 for smooth trees and 6 for others. With `max_leaves`, trees grow best
+      first, and None sets no limit.
     - `shared_trees`: whether one tree serves all the outputs. If None, classes and columns of
       labels get a tree each, unless the Hessian is full.
-    - `reg_lambda`, `min_child_weight`, `min_child_rows`: 1 if None. Trees for classes choose these,
-      and their size, by the number of rows.
+    - `reg_lambda`, `min_child_weight`: 1 if None, or 0.3 and 0.001 in smooth trees for classes.
     - `step`: `"auto"` trains any loss; `"newton"` is the textbook step and nothing else.
     - `subsample`, `colsample`: the share of rows and of features drawn for each tree, from `key`.
       `colsample_node` is the share of those features drawn for each node.
@@ -193,35 +203,57 @@ def fit(request: _Request) -> Model:
     - `init`: a model to add `rounds` more trees to.
     - `progress`: show a progress bar once training has taken a few seconds.
     """
-    if not is_traced(request.problem, request.values, request.init, jax.device_put(0)):
-        problem, values = with_spare_rows(request.problem, request.values)
-        request = request._replace(problem=problem, values=values)
-    run = _start(request)
-    if is_traced(run):
-        progress, records = scan_rounds(run.problem.identified(), run.progress, run.rounds)
-    else:
-        progress, records = run_rounds(
-            shared(run.problem), run.progress, run.rounds, request.has_bar
-        )
-        records = without_spare_nodes(records, run.problem.limits.sizes)
+    problem, values = request.problem, request.values
+    if not (is_tracing() or is_traced(problem, values, request.init)):
+        problem, values = with_spare_rows(problem, values)
+        if request.has_trial:  # which then shares the fit's program
+            problem = dataclasses.replace(problem, rows=_filled_in(problem.rows, weight=()))
+    run = _start(request._replace(problem=problem, values=values))
+    progress, records = (_run_traced if is_traced(run) else _run_known)(run, request)
     return finish(dataclasses.replace(run, progress=progress), records)
 
 
-@_with_arguments_of(_read)
+def _run_traced(run: Run, request: _Request) -> tuple[Progress, Records]:
+    problem = run.problem.identified()
+    if request.has_trial:
+        rounds = traced_rounds(problem, run.progress)
+        problem = dataclasses.replace(paced_for(problem, rounds), last_round=rounds)
+    return scan_rounds(problem, run.progress, run.rounds)
+
+
+def _run_known(run: Run, request: _Request) -> tuple[Progress, Records]:
+    problem, rounds = shared(run.problem), run.rounds
+    with contextlib.closing(Bar(request.has_bar and jax.process_index() == 0)) as bar:
+        if request.has_trial:
+            rounds = chosen_rounds(problem, run.progress, bar)
+            problem = paced_for(problem, rounds)
+        bar.expect(rounds)
+        progress, parts = Runner(problem, run.progress, bar).run(run.progress, rounds)
+    records = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+    return progress, without_spare_nodes(records, run.problem.limits.sizes)
+
+
+def _filled_in(rows: Rows, **shapes: tuple[int, ...]) -> Rows:
+    """With weights of 1 or offsets of 0 where there are none, given the shape of one row's."""
+    absent = {
+        name: (jnp if is_tracing() else np).full(
+            (len(rows), *shape), name == "weight", float_type()
+        )
+        for name, shape in shapes.items()
+        if getattr(rows, name) is None
+    }
+    return jax.tree.map(on_device, dataclasses.replace(rows, **with_rows_on(rows.shards, absent)))
+
+
+@_with_arguments_of(_read, may_try=False)
 def init(request: _Request) -> State:
     """The state before the first round of `fit` with these arguments, for `step` to advance.
 
-    `rounds` is the room for trees. `state.model()` gives the model at any point.
+    `rounds` is the room for trees, and there is no trial. `state.model()` gives the model so far.
     """
     problem = request.problem
-    rows = problem.rows
     # A step may replace these, and must not change the state's structure by doing so.
-    defaults = dict(
-        weight=jnp.ones(len(rows), float_type()),
-        offset=jnp.zeros((len(rows), *problem.shape), float_type()),
-    )
-    absent = {name: value for name, value in defaults.items() if getattr(rows, name) is None}
-    rows = jax.tree.map(on_device, dataclasses.replace(rows, **with_rows_on(rows.shards, absent)))
+    rows = _filled_in(problem.rows, weight=(), offset=problem.shape)
     return State._of(
         _start(request._replace(problem=dataclasses.replace(problem, rows=rows))), rows
     )
@@ -291,8 +323,8 @@ def _read_patience(patience: ArrayLike) -> Array:
 
 
 def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
-    data, devices = problem.data, problem.data.shards.mesh.size if problem.data.shards else 1
-    set_bytes = sum(block.width // 8 for block in data.blocks if block.is_categorical)
+    data, devices = problem.data, problem.data.shards.size if problem.data.shards else 1
+    set_bytes = -(-data.bins // 8) * bool(data.is_categorical.any())
     node_bytes = (22 + set_bytes) * problem.trees_in_a_round + 4 * channels.outputs
     sizes = problem.limits.sizes
     require_memory(

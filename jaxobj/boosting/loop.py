@@ -1,6 +1,5 @@
 """Running many rounds: in one scan under a trace, and in short stretches otherwise."""
 
-import contextlib
 import dataclasses
 import functools
 import time
@@ -22,13 +21,13 @@ _STRETCH_SECONDS = 0.5  # Ctrl-C and the progress bar wait for a stretch to end
 _STRETCH_ROUNDS = 256
 _STRETCH_NODES = 2**15
 
-_round = program(one_round, inline=True)  # so that finding its shapes does not trace it twice
+traced_round = program(one_round, inline=True)  # so that finding its shapes does not trace it twice
 
 Records = tuple[Tree, History]  # of one round, or stacked
 
 
 def _record_shapes(problem: Problem, progress: Progress) -> Records:
-    return jax.eval_shape(lambda *own: _round(*own)[1], problem, progress)
+    return jax.eval_shape(lambda *own: traced_round(*own)[1], problem, progress)
 
 
 def no_records(problem: Problem, progress: Progress, *lead: int) -> Records:
@@ -46,15 +45,16 @@ def no_records(problem: Problem, progress: Progress, *lead: int) -> Records:
 
 
 def advance(problem: Problem, progress: Progress) -> tuple[Progress, Records]:
-    """One round under a trace, which `patience` may skip."""
+    """One round under a trace, which is skipped if training has stopped early."""
 
     # Under `grad`, only each round's start is kept; the rest of the round is computed again.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def take(progress: Progress) -> tuple[Progress, Records]:
-        if problem.patience is None:  # a branch would make a GPU wait for the host
-            return _round(problem, progress)
+        # A branch would make a GPU wait for the host.
+        if problem.patience is None and problem.last_round is None:
+            return traced_round(problem, progress)
         skipped = progress, no_records(problem, progress)
-        return only_if(~progress.is_stopped, lambda: _round(problem, progress), skipped)
+        return only_if(~progress.is_stopped, lambda: traced_round(problem, progress), skipped)
 
     return take(progress)
 
@@ -81,7 +81,7 @@ _COMPILER_OPTIONS = {
 def _stretch(problem: Problem, progress: Progress, rounds: Array) -> tuple[Progress, Records]:
     def add_round(carry: tuple[Array, Progress, Records]) -> tuple[Array, Progress, Records]:
         index, progress, records = carry
-        progress, record = _round(problem, progress)
+        progress, record = traced_round(problem, progress)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return index + 1, progress, jax.tree.map(put, records, record)
 
@@ -96,37 +96,38 @@ def _stretch(problem: Problem, progress: Progress, rounds: Array) -> tuple[Progr
     return lax.while_loop(goes_on, add_round, carry)[1:]
 
 
-def run_rounds(
-    problem: Problem, progress: Progress, rounds: int, has_bar: bool
-) -> tuple[Progress, Records]:
-    """Where it ended, and the trees and history of the rounds that ran, on the host."""
-    first, done, length, parts = int(jax.device_get(progress.rounds)), 0, 1, []
-    is_simple = progress.together is None and not problem.learnt
-    if is_simple and problem.plan is not None and jax.device_get(problem.plan.look.trusts_newton):
-        problem = dataclasses.replace(problem, is_plain=True)
-    last_program = None  # each program's first stretch is one round, and may be all compilation
-    with contextlib.closing(Bar(rounds, has_bar and jax.process_index() == 0)) as bar:
+class Runner:
+    """Runs known rounds in stretches, and keeps its pace from one call to the next."""
+
+    def __init__(self, problem: Problem, progress: Progress, bar: Bar) -> None:
+        is_simple = progress.together is None and not problem.learnt
+        is_plain = is_simple and problem.plan and jax.device_get(problem.plan.look.trusts_newton)
+        self.problem, self.bar = dataclasses.replace(problem, is_plain=bool(is_plain)), bar
+        # Each program's first stretch is one round, and may be all compilation.
+        self.length = 1
+        self.was_plain: bool | None = None
+
+    def run(self, progress: Progress, rounds: int) -> tuple[Progress, list[Records]]:
+        """Where it ended, and the trees and history of each stretch, on the host."""
+        reached, parts = int(jax.device_get(progress.rounds)), []
+        last = reached + rounds
         while True:
-            started = time.perf_counter()
-            end, records = _stretch(
-                problem, progress, constant(min(length, rounds - done), np.int32)
-            )
+            problem, started = self.problem, time.perf_counter()
+            length = constant(min(self.length, last - reached), np.int32)
+            end, records = _stretch(problem, progress, length)
             total, is_stopped, records = jax.device_get((end.rounds, end.is_stopped, records))
-            count, seconds = int(total) - first - done, time.perf_counter() - started
-            has_compiled, last_program = problem.is_plain != last_program, problem.is_plain
+            count, seconds = int(total) - reached, time.perf_counter() - started
+            has_compiled, self.was_plain = problem.is_plain != self.was_plain, problem.is_plain
             if problem.is_plain and records[1].step.any():
                 # The last round needs a search. Change programs just there, whatever the clock did.
-                problem, length = (
-                    dataclasses.replace(problem, is_plain=count > 1),
-                    max(1, count - 1),
-                )
+                self.problem = dataclasses.replace(problem, is_plain=count > 1)
+                self.length = max(1, count - 1)
                 continue
-            progress = end
+            progress, reached = end, int(total)
             parts.append(jax.tree.map(lambda x, count=count: x[:count].copy(), records))
-            done += count
-            if is_stopped or done == rounds:
-                return progress, jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-            bar.report(done, seconds, has_compiled)
             # Processes must all run the same stretches, so they cannot go by their clocks.
             pace = count / seconds if jax.process_count() == 1 else 32
-            length = int(np.clip(_STRETCH_SECONDS * pace, 1, _capacity(problem)))
+            self.length = int(np.clip(_STRETCH_SECONDS * pace, 1, _capacity(problem)))
+            self.bar.report(count, seconds, has_compiled)
+            if is_stopped or reached == last:
+                return progress, parts

@@ -23,8 +23,9 @@ from jaxobj.steps.learning import Learnt, improved
 from jaxobj.steps.leaves import Position
 from jaxobj.steps.overlap import Overlap
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step, plain_step
+from jaxobj.steps.smoothing import Smoothing
 from jaxobj.steps.together import Together, batch_step
-from jaxobj.trees.grow import grow_for_each, grow_on
+from jaxobj.trees.grow import Grow, grow_for_each, grow_on
 from jaxobj.trees.limits import Limits, first_share
 from jaxobj.trees.predict import walk
 from jaxobj.trees.ranked import Ranked
@@ -50,11 +51,14 @@ class Problem:
     is_auto: bool = static()
     learnt: dict[str, Array]  # where the parameters in `learn` start
     by_output: bool = static(default=False)  # whether each output has a tree of its own
+    is_smooth: bool = static(default=False)
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_padded: bool = static(default=False)
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
     plan: Plan | None = None  # `begin` makes it, unless the step is the textbook's
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
+    smoothing: Smoothing | None = None  # `begin` makes it, if `is_smooth`
+    last_round: Array | None = None  # under a trace, if there is room for more
 
     @property
     def trees_in_a_round(self) -> int:
@@ -69,11 +73,13 @@ class Problem:
         )
 
     def settled(self, found: "Settled") -> "Problem":
-        rows, plan, ranked, held_out = found
+        rows, plan, ranked, smoothing, held_out = found
         validation = self.validation
         if validation is not None and held_out is not None:
             validation = validation.with_rows(held_out)
-        return dataclasses.replace(self, rows=rows, plan=plan, ranked=ranked, validation=validation)
+        return dataclasses.replace(
+            self, rows=rows, plan=plan, ranked=ranked, smoothing=smoothing, validation=validation
+        )
 
     def with_learnt(self, params: dict[str, Array]) -> "Problem":
         return dataclasses.replace(
@@ -123,6 +129,7 @@ class Settled(NamedTuple):
     rows: Rows
     plan: Plan | None
     ranked: Ranked | None
+    smoothing: Smoothing | None
     validation_rows: list[Rows] | None = None
 
 
@@ -150,9 +157,13 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> tuple[Step,
 
     def grow(g: Array, h: Array, rules: Regularizers) -> tuple[Tree, Array]:
         weight = problem.rows.only(drawn).weight
-        grow = problem.ranked.grow if problem.ranked else functools.partial(grow_on, problem.data)
-        grow = functools.partial(grow_for_each, grow) if problem.by_output else grow
-        return grow(g, h, rules, limits, None if weight is None else weight > 0)
+        own: Grow = (
+            problem.ranked.grow if problem.ranked else functools.partial(grow_on, problem.data)
+        )
+        if problem.smoothing is not None:
+            own = problem.smoothing.growing(own, progress.rounds, problem.rows.shards)
+        own = functools.partial(grow_for_each, own) if problem.by_output else own
+        return own(g, h, rules, limits, None if weight is None else weight > 0)
 
     at = Round(
         problem.objective,
@@ -162,6 +173,7 @@ def _take_step(problem: Problem, progress: Progress, rate: Array) -> tuple[Step,
         problem.rules,
         rate,
         limits.monotone,
+        problem.smoothing and problem.smoothing.share,
         grow,
     )
     if progress.together is not None:
@@ -242,10 +254,11 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         )
     ).all()
     status = first_fault(progress.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))
+    is_last = problem.last_round is not None and rounds >= problem.last_round
     progress = dataclasses.replace(
         progress,
         rounds=rounds,
-        is_stopped=was_stopped | ~status.ok,
+        is_stopped=was_stopped | is_last | ~status.ok,
         status=status,
     )
     scores: list[Array] = []

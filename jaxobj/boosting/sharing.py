@@ -16,7 +16,7 @@ from jaxobj.kernels.sparse import Values
 from jaxobj.objectives.metric import Metric
 from jaxobj.trees.limits import Sizes
 
-_DEPTHS = 6, 8  # that there is room for
+_SHARED_DEPTH = 6  # that there is room for
 
 
 def with_spare_rows(problem: Problem, values: Values | None) -> tuple[Problem, Values | None]:
@@ -38,10 +38,11 @@ def shared(problem: Problem) -> Problem:
     if not (problem.is_padded and is_on_host(problem.data.thresholds) and runs_natively()):
         return problem
     limits, validation = problem.limits, problem.validation
-    room = next((depth for depth in _DEPTHS if depth >= limits.sizes.depth), None)
-    if room and not limits.sizes.is_best_first:
+    if limits.sizes.depth <= _SHARED_DEPTH and not limits.sizes.is_best_first:
         depth = constant(limits.sizes.depth, "int32")
-        limits = dataclasses.replace(limits, sizes=Sizes(room, 2**room, False), depth=depth)
+        limits = dataclasses.replace(
+            limits, sizes=Sizes(_SHARED_DEPTH, 2**_SHARED_DEPTH, False), depth=depth
+        )
     if problem.shape or problem.learnt:
         return dataclasses.replace(problem, limits=limits)
     with uninterrupted():

@@ -12,7 +12,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxobj._core.process import allows_nan, is_watched, refuse_forked_child
-from jaxobj._core.pytree import is_traced
+from jaxobj._core.pytree import is_traced, is_tracing
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import MeshAxis
 
@@ -123,7 +123,7 @@ def any_mesh[F: Callable[..., object]](function: F, *, has_markers: bool = True)
 
         with contextlib.ExitStack() as stack:
             stack.callback(_traced_shards.reset, _traced_shards.set(spread))
-            if is_traced(jax.device_put(0)):
+            if is_tracing():
                 stack.enter_context(jax.sharding.use_abstract_mesh(_automatic(mesh)))
             elif not meshes[0].empty:
                 stack.enter_context(jax.set_mesh(_automatic(jax.sharding.get_mesh())))

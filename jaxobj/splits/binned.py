@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxobj.data.binning import BinnedData
 from jaxobj.kernels.base import Choice, Kernel, Shape, Stats
+from jaxobj.kernels.dispatch import runs_natively
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sparse import SparseCodes
 from jaxobj.splits.candidates import (
@@ -70,3 +71,16 @@ def best(
     _, choice, goes_left = best_splits(kernel, data, rows, search, 0, nodes, nodes)
     categories = goes_left[:, 1:] if data.is_categorical.any() else goes_left[:, :0]
     return choice, categories & jnp.isnan(choice.threshold)[:, None]
+
+
+def growth_bytes(
+    data: BinnedData, kept: int, width: int, channels: Channels, has_score: bool
+) -> int:
+    """Of a tree's sums, if `kept` nodes' are needed at a time, and `width` are searched."""
+    is_scanned = runs_natively() and not channels.shows_sums(has_score)
+    if isinstance(data.stored, SparseCodes) and is_scanned:
+        return 14 * len(data.stored.by_row.columns) * channels.size
+    if data.is_sparse or jax.default_backend() != "cpu":
+        return footprint(data, width, channels)
+    # A CPU may hold two levels, and the lighter siblings before they are merged.
+    return 20 * kept * data.layout.size * channels.size

@@ -54,7 +54,7 @@ def partition(
     kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, search: Search, shape: Shape
 ) -> tuple[Partition, Search]:
     """The rows at their roots, and the search with what those show."""
-    shows_sums = search.channels.is_full or search.score is not None
+    shows_sums = search.channels.shows_sums(search.score is not None)
     rows = _start(kernel, data)(
         stats, node, shape, is_usable=search.is_usable, shows_sums=shows_sums
     )

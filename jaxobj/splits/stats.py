@@ -27,6 +27,10 @@ class Channels(NamedTuple):
     def size(self) -> int:
         return self.outputs + self.outputs ** (1 + self.is_full) + self.counts_rows
 
+    def shows_sums(self, has_score: bool) -> bool:
+        """Whether only JAX's scan can find the gains."""
+        return self.is_full or has_score
+
     def unpack(self, sums: Array) -> Sums:
         g, h = sums[: self.outputs], sums[self.outputs : self.size - self.counts_rows]
         return Sums(g, h.reshape(self.outputs, *g.shape) if self.is_full else h)

@@ -8,9 +8,10 @@ from jaxobj._core.arrays import signs
 from jaxobj.data.rows import SAMPLE_SIZE, Rows
 from jaxobj.steps.bundle import ratio
 from jaxobj.steps.curvature import shape_at
-from jaxobj.steps.held_back import EVIDENCE, held_back_blindly
+from jaxobj.steps.held_back import EVIDENCE
 from jaxobj.steps.look import Look, diagonal
 from jaxobj.steps.loss import Loss
+from jaxobj.steps.marks import held_back_blindly
 from jaxobj.steps.search import Function
 from jaxobj.steps.survey import Survey, as_seen
 

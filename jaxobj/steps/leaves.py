@@ -1,6 +1,8 @@
 """Setting a tree's leaves from the true loss."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from jaxobj.steps.homes import homes
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.search import backtrack, line_search, root_shift
+from jaxobj.steps.smoothing import blended, node_means
 from jaxobj.trees.monotone import constrain
 from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
@@ -53,6 +56,7 @@ class Leaves:
     leaf: Array
     rules: Regularizers
     learning_rate: Array
+    smoothing: Array | None  # see `Smoothing.share`
 
     @property
     def weight(self) -> Array:
@@ -66,8 +70,20 @@ class Leaves:
     def tree_with(self, weight: Array) -> Tree:
         return dataclasses.replace(self.tree, value=weight.reshape(-1, *self.start.intercept.shape))
 
+    def _by_tree(self, change: Callable[[Tree, Array], Array], weight: Array) -> Array:
+        return change(self.tree, weight)
+
     def within_monotone(self, weight: Array, signs: Array | None) -> Array:
-        return weight if signs is None else _within_monotone(self.tree, weight, signs)
+        if signs is None:
+            return weight
+        return self._by_tree(
+            lambda tree, own: constrain(tree, node_means(tree, own), signs), weight
+        )
+
+    def smoothed(self, weight: Array) -> Array:
+        if self.smoothing is None:
+            return weight
+        return self._by_tree(functools.partial(blended, share=self.smoothing), weight)
 
     def sums(self, values: Array) -> Array:
         return leaf_sums(values, self.leaf, len(self.tree.left), self.rows.shards)
@@ -98,8 +114,11 @@ class Leaves:
         return Rows(None, self.drawn).weighted(rise)
 
     def is_uphill(self, end: Position, g: Array | None = None) -> Array:
-        """Which leaves would raise the loss."""
-        return ~(self.objective.leaf_losses(self.sums(self._rises(end, g)))[:, 0] <= 0)
+        """Which leaves would raise the loss. If a row answers to several, all or none would."""
+        rises = self._rises(end, g)
+        if self.smoothing is not None or self.tree.by_output:
+            return jnp.broadcast_to(~(self.rows.total(rises) <= 0), len(self.weight))
+        return ~(self.objective.leaf_losses(self.sums(rises))[:, 0] <= 0)
 
 
 @pytree
@@ -117,11 +136,9 @@ class LeavesByOutput(Leaves):
     def tree_with(self, weight: Array) -> Tree:
         return dataclasses.replace(self.tree, value=weight.T)
 
-    def within_monotone(self, weight: Array, signs: Array | None) -> Array:
-        if signs is None:
-            return weight
+    def _by_tree(self, change: Callable[[Tree, Array], Array], weight: Array) -> Array:
         return self.tree_with(weight).each_output(
-            lambda tree: _within_monotone(tree, tree.value[:, None], signs)[:, 0], 1
+            lambda tree: change(tree, tree.value[:, None])[:, 0], 1
         )
 
     def sums(self, values: Array) -> Array:
@@ -132,16 +149,6 @@ class LeavesByOutput(Leaves):
 
     def by_row(self, step: Array) -> Array:
         return jnp.take_along_axis(step.T, self.leaf, 1, mode="promise_in_bounds").T
-
-    def is_uphill(self, end: Position, g: Array | None = None) -> Array:
-        """A row's loss answers to a leaf of every tree, so the round is judged whole."""
-        return jnp.broadcast_to(~(self.rows.total(self._rises(end, g)) <= 0), len(self.weight))
-
-
-def _within_monotone(tree: Tree, weight: Array, signs: Array) -> Array:
-    cover = jnp.where(tree.cover > 0, lax.stop_gradient(tree.cover), 1)[:, None]
-    means = tree.subtree_sums(weight * cover) / cover  # an inner node stands for its leaves' mean
-    return constrain(tree, means, signs)
 
 
 @pytree
@@ -214,7 +221,7 @@ def searched_weights(leaves: Leaves, look: Look, reach: Array) -> Array:
     frozen = lax.stop_gradient(line)
     multiple = line_search(frozen.slope, jnp.ones_like(frozen.direction), octaves=16, polish=3)
     multiple = with_tangent_of(_Line.shift, multiple, line, multiple)
-    best = leaves.rules.limit(multiple * line.direction)
+    best = leaves.smoothed(leaves.rules.limit(multiple * line.direction))
     fixed = lax.stop_gradient(best)
 
     def is_uphill(share: Array) -> Array:

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxobj._core.pytree import is_traced
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
-from jaxobj.steps.held_back import folds_by_place
+from jaxobj.steps.marks import folds_by_place
 from jaxobj.trees.ranked import RANK_BINS, Ranked
 from jaxobj.trees.sums import leaf_sums
 

@@ -14,10 +14,11 @@ from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
 from jaxobj.steps.curvature import Shape, shape_at, true_shape
-from jaxobj.steps.held_back import confirmed, held_back
+from jaxobj.steps.held_back import confirmed
 from jaxobj.steps.leaves import Leaves, LeavesByOutput, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
+from jaxobj.steps.marks import held_back
 from jaxobj.trees.tree import Tree
 
 STEPS = ("newton", "guarded", "search")  # what `History.step` counts through
@@ -58,12 +59,21 @@ class Round(NamedTuple):
     rules: Regularizers
     learning_rate: Array
     monotone: Array | None
+    smoothing: Array | None
     grow: Callable[[Array, Array, Regularizers], tuple[Tree, Array]]
 
     def leaves(self, g: Array, h: Array, rules: Regularizers) -> Leaves:
         tree, leaf = self.grow(g, h, rules)
         return (LeavesByOutput if tree.by_output else Leaves)(
-            self.objective, self.rows, self.drawn, self.start, tree, leaf, rules, self.learning_rate
+            self.objective,
+            self.rows,
+            self.drawn,
+            self.start,
+            tree,
+            leaf,
+            rules,
+            self.learning_rate,
+            self.smoothing,
         )
 
 
@@ -78,7 +88,8 @@ class Step(NamedTuple):
 def newton_step(at: Round) -> Step:
     _, g, h = at.objective.evaluate(at.start.margin(at.rows), at.rows.only(at.drawn))
     leaves = at.leaves(g, h, at.rules)
-    return Step(leaves.weight, leaves.after(leaves.weight), jnp.int8(0), leaves, h)
+    weight = leaves.smoothed(leaves.weight)
+    return Step(weight, leaves.after(weight), jnp.int8(0), leaves, h)
 
 
 def _in_units(rules: Regularizers, look: Look, shape: Shape) -> Regularizers:
@@ -91,9 +102,10 @@ def plain_step(at: Round, plan: Plan) -> Step:
         at.objective, plan.look, at.start.margin(at.rows), at.rows.only(at.drawn), plan.sample
     )
     leaves = at.leaves(shape.g, shape.h, _in_units(at.rules, plan.look, shape))
-    end = leaves.after(leaves.weight)
+    weight = leaves.smoothed(leaves.weight)
+    end = leaves.after(weight)
     is_searched = ~shape.is_true | leaves.is_uphill(end, shape.g).any()
-    return Step(leaves.weight, end, is_searched.astype(jnp.int8), leaves, shape.h)
+    return Step(weight, end, is_searched.astype(jnp.int8), leaves, shape.h)
 
 
 def auto_step(at: Round, plan: Plan) -> Step:
@@ -107,17 +119,17 @@ def auto_step(at: Round, plan: Plan) -> Step:
     if plan.is_held is not None:
         drawn = jnp.where(plan.is_held, 0, 1.0 if at.drawn is None else at.drawn)
         leaves = dataclasses.replace(leaves, drawn=drawn.astype(margin.dtype))
-    end = leaves.after(leaves.weight)
-    frozen = lax.stop_gradient(leaves)
+    newton = leaves.smoothed(leaves.weight)
+    end, frozen = leaves.after(newton), lax.stop_gradient(leaves)
     is_searched = ~shape.is_true | frozen.is_uphill(*lax.stop_gradient((end, shape.g)))
 
     def search() -> tuple[Array, Position]:
         found = searched_weights(leaves, look, shape.reach)
-        weight = jnp.where(is_searched[:, None] & leaves.is_leaf, found, leaves.weight)
+        weight = jnp.where(is_searched[:, None] & leaves.is_leaf, found, newton)
         weight = leaves.within_monotone(weight, at.monotone)
         return weight, leaves.after(weight)
 
-    weight, end = only_if(is_searched.any(), search, (leaves.weight, end))
+    weight, end = only_if(is_searched.any(), search, (newton, end))
     if plan.is_held is not None and plan.holds_back is not None:
         confirm = functools.partial(confirmed, leaves, weight, shape, plan.is_held)
         weight, end = only_if(plan.holds_back, confirm, (weight, end))

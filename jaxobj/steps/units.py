@@ -35,6 +35,11 @@ def _weight_unit(rows: Rows) -> Array | float:
     )
 
 
+def count_of(rows: Rows) -> Array:
+    """How many rows the weights stand for."""
+    return rows.total_weight() / _weight_unit(rows)
+
+
 def _lopsidedness(rows: Rows, g: Array) -> Array:
     """How many rows tell as much about a leaf as one would, if as many pulled up as down.
 
@@ -57,7 +62,7 @@ def _unevenness(rows: Rows, g: Array) -> Array:
 
 def _curvature_of(count: Array, rows: Rows, h: Array) -> Array:
     """That of `count` typical rows, or as many as can be spared."""
-    most = jnp.clip(rows.total_weight() / _weight_unit(rows) / _FEW, 1, _MOST_ROWS)
+    most = jnp.clip(count_of(rows) / _FEW, 1, _MOST_ROWS)
     return rows.total(h) / rows.total_weight() * jnp.minimum(count, most)
 
 

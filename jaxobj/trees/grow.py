@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxobj._core.arrays import mixed, require_rows
 from jaxobj._core.control import with_tangent_of
 from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
-from jaxobj._core.types import Columns, Interactions, Monotone, Numbers
+from jaxobj._core.types import Columns, Numbers
 from jaxobj.data.binning import BinnedData, bin_features
 from jaxobj.kernels.base import Stats
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
@@ -25,8 +26,11 @@ from jaxobj.splits.stats import Channels, as_columns, stats_status
 from jaxobj.trees.growth import grow
 from jaxobj.trees.limits import Limits, read_key, read_limits
 from jaxobj.trees.monotone import constrain
+from jaxobj.trees.options import GrowthKeywords, read_growth, with_growth_keywords
 from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
+
+type Grow = Callable[[Array, Array, Regularizers, Limits, Array | None], tuple[Tree, Array]]
 
 
 def as_binned(
@@ -77,11 +81,12 @@ def grow_on(
         is_usable=limits.is_usable, luck=limits.luck, score=score.traced(g, h) if score else None,
     )  # fmt: skip
     sums = limits.sizes.kept * data.layout.size + len(data)
+    is_shown = channels.shows_sums(score is not None)
     tree, leaf = on_kernel_for(score)(
         grow, *lax.stop_gradient((data, stats, counts, search, limits)),
         shards=data.shards, in_rows=(data.row_axes(), 0, 0, None, None), out_rows=(None, 0),
         footprint=footprint(data, limits.sizes.width, channels),
-        growth=None if channels.is_full or score or data.is_sparse else 8 * channels.size * sums,
+        growth=None if is_shown or data.is_sparse else 8 * channels.size * sums,
     )  # fmt: skip
     weights = functools.partial(_newton_weights, data.shards)
     value = with_tangent_of(weights, tree.value, tree, leaf, stats, search)
@@ -89,9 +94,8 @@ def grow_on(
 
 
 def grow_for_each(
-    grow: Callable[[Array, Array, Regularizers, Limits, Array | None], tuple[Tree, Array]],
-    g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None,
-) -> tuple[Tree, Array]:  # fmt: skip
+    grow: Grow, g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None
+) -> tuple[Tree, Array]:
     """A tree for each output, from its column of `g` and `h`, and `[outputs, rows]` leaves."""
 
     def one(g: Array, h: Array, unit: Array | None, seed: Array | None) -> tuple[Tree, Array]:
@@ -125,26 +129,22 @@ def _grow_tree(
 
 
 @any_mesh
+@with_growth_keywords
 def grow_tree(
     X: Numbers | BinnedData,
     gradient: Numbers,
     hessian: Numbers,
     *,
-    max_depth: int | None = None,
-    max_leaves: int | None = None,
     score: ScoreFunction | None = None,
     max_bins: int | None = None,
     categorical: Columns | None = None,
-    monotone: Monotone | None = None,
-    interactions: Interactions | None = None,
-    colsample_node: ArrayLike = 1.0,
     key: ArrayLike | None = None,
     reg_lambda: ArrayLike = 1.0,
     gamma: ArrayLike = 0.0,
     reg_alpha: ArrayLike = 0.0,
     max_delta_step: ArrayLike = 0.0,
     min_child_weight: ArrayLike | None = None,
-    min_child_rows: ArrayLike = 1,
+    **growth: Unpack[GrowthKeywords],
 ) -> Tree:
     """Grow one tree whose leaves hold Newton weights. The options are those of `fit`.
 
@@ -153,14 +153,13 @@ def grow_tree(
     """
     data = as_binned(X, max_bins, categorical)
     own, g, h = read_score(score, gradient, hessian)
-    g, h = with_rows_on(data.shards, (g, h))
     min_child_weight = float(score is None) if min_child_weight is None else min_child_weight
     require_rows(g, "gradient", len(data), "X")
+    g, h = with_rows_on(data.shards, (g, h))
     rules = Regularizers.of(reg_lambda, gamma, reg_alpha, max_delta_step, min_child_weight)
     limits = read_limits(
-        data, Channels.of(g, h), max_depth, max_leaves, min_child_rows, monotone, interactions,
-        colsample_node,
-    )  # fmt: skip
+        data, Channels.of(g, h), read_growth(growth, grow_tree), has_score=own is not None
+    )
     key = read_key(key, colsample_node=limits.node_share)
     tree = _grow_tree(data.anonymous(), g, h, rules, limits, key, own)
     raise_if_known(tree.status)

@@ -16,7 +16,7 @@ from jaxobj.splits.nodes import best_splits, partition
 from jaxobj.splits.scan import Search
 from jaxobj.trees.limits import Limits, Sizes
 from jaxobj.trees.lineage import Lineage
-from jaxobj.trees.tree import Tree, packed_sets
+from jaxobj.trees.tree import Tree, children, packed_sets
 
 
 class _Frontier(NamedTuple):
@@ -86,7 +86,7 @@ def _split_level(grower: _Grower, depth: Index, frontier: _Frontier) -> tuple[_F
         pair = jnp.cumsum(splits, dtype=jnp.int32) - 1
         splits &= frontier.made + 2 * pair + 2 <= sizes.nodes
         exists = jnp.arange(room) < 2 * splits.sum()
-    children = 2 * splits.sum(dtype=jnp.int32)
+    made = 2 * splits.sum(dtype=jnp.int32)
     at = jnp.where(splits, 2 * pair, room)[:, None] + jnp.arange(2)[None]
     lineage = jax.tree.map(
         lambda old, new: old.at[at].set(new, mode="drop"),
@@ -95,8 +95,8 @@ def _split_level(grower: _Grower, depth: Index, frontier: _Frontier) -> tuple[_F
     )
     own = _Nodes(choice, jnp.where(splits, stop + 2 * pair, first + place), goes_left)
     rows = rows.descend(_level(first, stop, own), room, sizes.depth - 1 - depth)
-    next_stop = stop + (room if has_places else children)
-    return _Frontier(rows, stop, next_stop, exists, lineage, frontier.made + children), own
+    next_stop = stop + (room if has_places else made)
+    return _Frontier(rows, stop, next_stop, exists, lineage, frontier.made + made), own
 
 
 def _in_a_loop(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
@@ -171,13 +171,13 @@ def _best_first(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
         node = jnp.argmax(gains).astype(jnp.int32)
         splits = gains[node] > 0
         own = take(nodes, node, 1)._replace(left=jnp.where(splits, made, node)[None])
-        children = grower.inherited(take(lineage, node, 1), own.choice)
+        below = grower.inherited(take(lineage, node, 1), own.choice)
         return _Queue(
             rows.descend(_level(node, node + 1, own), 2, 1),
             nodes._replace(
                 left=put(nodes.left, jnp.where(splits, made, nodes.left[node])[None], node)
             ),
-            put(lineage, jax.tree.map(lambda x: x[0], children), made),
+            put(lineage, jax.tree.map(lambda x: x[0], below), made),
             put(gains, jnp.zeros(1, gains.dtype), node),
             put(depths, jnp.full(2, depths[node] + 1), made),
             made,
@@ -197,11 +197,10 @@ def _best_first(grower: _Grower, rows: Partition) -> tuple[_Nodes, Array]:
 def _as_tree(data: BinnedData, sizes: Sizes, nodes: _Nodes) -> Tree:
     choices, left, goes_left = nodes
     is_split = left != jnp.arange(sizes.nodes)
-    children = jnp.where(is_split, left, sizes.nodes)[:, None] + jnp.arange(2)[None]
 
     def by_node(families: Array) -> Array:
         values = jnp.zeros_like(families[:, 0]).at[0].set(families[0, 2])
-        return values.at[children].set(families[:, :2], mode="drop")
+        return values.at[children(left, is_split)].set(families[:, :2], mode="drop")
 
     is_categorical = is_split & jnp.isnan(choices.threshold)
     bits = goes_left if data.is_categorical.any() else goes_left[:, :0]

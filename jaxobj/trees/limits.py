@@ -15,14 +15,13 @@ from jaxobj._core.arrays import scalar, whole_number
 from jaxobj._core.memory import require_memory
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag
-from jaxobj._core.types import Interactions, Monotone
+from jaxobj._core.types import Interactions
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.schema import Schema, column_position
-from jaxobj.kernels.dispatch import runs_natively
-from jaxobj.kernels.sparse import SparseCodes
-from jaxobj.splits.binned import footprint
+from jaxobj.splits.binned import growth_bytes
 from jaxobj.splits.stats import Channels
 from jaxobj.trees.monotone import read_monotone
+from jaxobj.trees.options import Growth
 
 MAX_DEPTH = 24  # level by level
 MAX_LEAVES = 2**17
@@ -138,33 +137,29 @@ def _read_groups(interactions: Interactions | None, schema: Schema) -> Array | N
 
 
 def read_limits(
-    data: BinnedData, channels: Channels, max_depth: int | None, max_leaves: int | None,
-    min_child_rows: ArrayLike, monotone: Monotone | None, interactions: Interactions | None,
-    colsample_node: ArrayLike, *, draws_for_trees: bool = False,
+    data: BinnedData, channels: Channels, growth: Growth, *, draws_for_trees: bool = False,
+    has_score: bool = False,
 ) -> Limits:  # fmt: skip
-    sizes = _read_sizes(max_depth, max_leaves, len(data))
-    counts_rows = not (isinstance(min_child_rows, int) and min_child_rows in (0, 1))
-    channels, option = channels._replace(counts_rows=counts_rows), "max_depth"
+    sizes, min_rows = (
+        _read_sizes(growth.max_depth, growth.max_leaves, len(data)),
+        growth.min_child_rows,
+    )
+    counts_rows = not (isinstance(min_rows, int) and min_rows in (0, 1))
+    channels, option = channels._replace(counts_rows=counts_rows or has_score), "max_depth"
     shape = f"depth {sizes.depth}"
     if sizes.is_best_first:
         option, shape = "max_leaves", f"{sizes.leaves} leaves"
-    # A CPU may hold two levels, and the lighter siblings before they are merged.
-    needed = 20 * sizes.kept * data.layout.size * channels.size
-    if isinstance(data.stored, SparseCodes) and runs_natively() and not channels.is_full:
-        needed = 14 * len(data.stored.by_row.columns) * channels.size
-    elif data.is_sparse or jax.default_backend() != "cpu":
-        needed = footprint(data, sizes.width, channels)
     require_memory(
-        needed,
+        growth_bytes(data, sizes.kept, sizes.width, channels, has_score),
         f"The histograms for {shape}, {data.layout.size} bins and {channels.outputs} outputs",
         f"Lower `{option}` or `max_bins`{', or use a diagonal Hessian' * channels.is_full}.",
     )
-    node_share = read_share(colsample_node, "colsample_node")
+    node_share = read_share(growth.colsample_node, "colsample_node")
     return Limits(
         sizes,
-        scalar(min_child_rows, "min_child_rows") if counts_rows else None,
-        read_monotone(monotone, data.schema, channels.is_full),
-        _read_groups(interactions, data.schema),
+        scalar(min_rows, "min_child_rows") if counts_rows else None,
+        read_monotone(growth.monotone, data.schema, channels.is_full),
+        _read_groups(growth.interactions, data.schema),
         node_share,
         is_usable=data.varying() if draws_for_trees or node_share is not None else None,
     )

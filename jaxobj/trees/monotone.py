@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxobj._core.types import Monotone
 from jaxobj.data.schema import Schema, column_position
 from jaxobj.splits.newton import Bounds
-from jaxobj.trees.tree import Tree
+from jaxobj.trees.tree import Tree, children
 
 
 def read_monotone(monotone: Monotone | None, schema: Schema, is_full: bool) -> Array | None:
@@ -56,11 +56,11 @@ def child_bounds(
 
 def constrain(tree: Tree, weight: Array, monotone: Array) -> Array:
     """`[nodes, outputs]` weights, clipped from the root down so that the constraints hold."""
-    children = jnp.where(tree.is_leaf, len(weight), tree.left)[:, None] + jnp.arange(2)[None]
+    at = children(tree.left, ~tree.is_leaf)
 
     def down(_: Array, bounds: Bounds) -> Bounds:
         left, right = (jnp.clip(weight[tree.left + side], *bounds) for side in range(2))
         below = child_bounds(bounds, monotone[tree.feature], tree.threshold, left, right)
-        return jax.tree.map(lambda old, new: old.at[children].set(new, mode="drop"), bounds, below)
+        return jax.tree.map(lambda old, new: old.at[at].set(new, mode="drop"), bounds, below)
 
     return jnp.clip(weight, *lax.fori_loop(0, tree.depth, down, unbounded(weight)))

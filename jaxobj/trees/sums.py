@@ -35,9 +35,7 @@ def refitted(
     stats = jnp.hstack([stats, stats.any(1, keepdims=True).astype(g.dtype)])
     sums = tree.subtree_sums(leaf_sums(stats, leaf, nodes, shards))
     own = jax.vmap(lambda x: leaf_weight(channels.unpack(x), rules))(sums)
-    node = jnp.arange(nodes)
-    children = jnp.where(tree.is_leaf, nodes, tree.left)[:, None] + jnp.arange(2)[None]
-    parent = node.at[children].set(node[:, None], mode="drop")
+    parent = tree.parents()
     value = lax.fori_loop(
         0, tree.depth, lambda _, x: jnp.where(sums[:, -1:] > 0, own, x[parent]), own
     )

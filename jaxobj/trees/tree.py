@@ -210,6 +210,11 @@ class Tree:
                 pending += [(left + 1, indent + "  ", "no: "), (left, indent + "  ", "yes: ")]
         return "\n".join(lines + ["…"] * bool(pending))
 
+    def parents(self) -> Array:
+        """Each node's. The root is its own."""
+        node = jnp.arange(len(self.left))
+        return node.at[children(self.left, ~self.is_leaf)].set(node[:, None], mode="drop")
+
     def subtree_sums(self, at_leaves: Array) -> Array:
         """For each node, the sum of `[nodes, channels]` values over the leaves below it."""
 
@@ -219,6 +224,11 @@ class Tree:
             )
 
         return lax.fori_loop(0, self.depth, up, at_leaves)
+
+
+def children(left: Array, is_split: Array) -> Array:
+    """`[nodes, 2]` positions, which are past the end for a leaf."""
+    return jnp.where(is_split, left, len(left))[:, None] + jnp.arange(2)[None]
 
 
 def with_spare_trees(trees: Tree, least_bytes: int = 0) -> Tree:

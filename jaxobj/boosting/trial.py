@@ -1,0 +1,118 @@
+"""Choosing the rounds and their rate, by a quick trial without a fifth of the rows.
+
+What matters most is the *length* of training: the rounds times their rate. The trial finds it at a
+high rate, and the fit then covers it in smaller steps, with every row.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj._core.control import in_any_member
+from jaxobj._core.programs import program
+from jaxobj.boosting.bar import Bar
+from jaxobj.boosting.loop import Runner, traced_round
+from jaxobj.boosting.rates import Rates
+from jaxobj.boosting.rounds import Problem, Progress
+from jaxobj.data.rows import Rows
+from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.steps.marks import FIFTH, for_holding_out
+from jaxobj.steps.smoothing import marks_of
+from jaxobj.steps.units import count_of
+
+_TRIAL_RATE = 0.3
+_CHECKS = np.array([0, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64, 91, 128, 181, 256], np.int32)
+_PATIENCE = 2  # checks, which doubles the rounds
+_FIRST_VERDICT = 4  # the check before which the trial never ends
+_LONGER = 1.25  # since more rows and smaller steps both overfit later
+_ROUNDS_AT_RATE_ONE = 2500  # a longer fit takes both more rounds and larger steps
+_LEAST_ROWS = 20  # held out; fewer could not tell one length from another
+_UNJUDGED = 9  # the check that stands in then
+
+_LENGTHS = _LONGER * _TRIAL_RATE * np.maximum(_CHECKS, 1)
+_ROUNDS = np.ceil(np.sqrt(_ROUNDS_AT_RATE_ONE * _LENGTHS)).astype(np.int32)
+MOST_ROUNDS = int(_ROUNDS[-1])
+
+
+class _Standing(NamedTuple):
+    check: Array  # the next one
+    best: Array
+    score: Array
+    is_over: Array
+
+
+@program
+def _without_a_fifth(problem: Problem, progress: Progress) -> tuple[Rows, Rows, Array, _Standing]:
+    """The rows that train, those that judge, the former's losses, and the standing at first."""
+    rows, losses = problem.rows, progress.position.losses
+    # The first fifth may be held back already.
+    is_held = for_holding_out(rows, marks_of(problem.data)) // FIFTH == 1
+    training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
+    is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
+    score = rows.total(jnp.where(is_held, losses, 0))
+    standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, score, is_over)
+    return training, held, jnp.where(is_held, 0, losses), standing
+
+
+@program
+def _judged(objective: RowLoss, held: Rows, progress: Progress, before: _Standing) -> _Standing:
+    """The rows that are held out have weight 0, so the rounds have kept their margins too."""
+    objective = objective.with_learnt(progress.learnt)
+    score = held.total(objective.row_losses(progress.position.margin(held), held))
+    is_best = ~before.is_over & ~progress.is_stopped & (score < before.score)
+    check, best = before.check, jnp.where(is_best, before.check, before.best)
+    is_stale = (check - best >= _PATIENCE) & (check >= _FIRST_VERDICT)
+    is_over = before.is_over | progress.is_stopped | is_stale | (check == len(_CHECKS) - 1)
+    return _Standing(check + 1, best, jnp.where(is_best, score, before.score), is_over)
+
+
+def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
+    table = jnp.asarray if isinstance(rate, Array) else np.asarray
+    return dataclasses.replace(
+        problem, rates=Rates(jax.device_put(table(rate, problem.rates.table.dtype)))
+    )
+
+
+def _set_up(problem: Problem, progress: Progress) -> tuple[Problem, Progress, Rows, _Standing]:
+    training, held, losses, standing = _without_a_fifth(problem, progress)
+    problem = dataclasses.replace(_at_rate(problem, _TRIAL_RATE), rows=training)
+    position = progress.position._replace(losses=losses)
+    return problem, dataclasses.replace(progress, position=position), held, standing
+
+
+def chosen_rounds(problem: Problem, progress: Progress, bar: Bar) -> int:
+    """For a known fit."""
+    problem, progress, held, standing = _set_up(problem, progress)
+    runner = Runner(problem, progress, bar)
+    for rounds in np.diff(_CHECKS).tolist():
+        if jax.device_get(standing.is_over):
+            break
+        progress, _ = runner.run(progress, rounds)
+        standing = _judged(problem.objective, held, progress, standing)
+    return int(_ROUNDS[jax.device_get(standing.best)])
+
+
+@program
+def traced_rounds(problem: Problem, progress: Progress) -> Array:
+    """The same, under a trace."""
+    problem, progress, held, standing = _set_up(*lax.stop_gradient((problem, progress)))
+
+    def next_check(carry: tuple[Progress, _Standing]) -> tuple[Progress, _Standing]:
+        progress, standing = carry
+        rounds = jnp.diff(_CHECKS)[standing.check - 1]
+        progress = lax.fori_loop(0, rounds, lambda _, x: traced_round(problem, x)[0], progress)
+        return progress, _judged(problem.objective, held, progress, standing)
+
+    _, standing = lax.while_loop(
+        lambda carry: in_any_member(~carry[1].is_over), next_check, (progress, standing)
+    )
+    return jnp.asarray(_ROUNDS)[standing.best]
+
+
+def paced_for(problem: Problem, rounds: Array | int) -> Problem:
+    """With the rate that goes with the chosen `rounds`."""
+    return _at_rate(problem, rounds / _ROUNDS_AT_RATE_ONE)

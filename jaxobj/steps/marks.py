@@ -1,0 +1,82 @@
+"""Choosing rows as if at random, by hashes. Copies of a row stay together, as a weight does."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._core.arrays import GOLDEN, mixed
+from jaxobj.data.binning import BinnedData
+from jaxobj.data.rows import Rows
+from jaxobj.kernels.sharding import with_rows_on
+
+FIFTH = np.uint32(2**32 // 5)  # of all marks
+BUCKETS = 4096
+_COMMON = 0.005  # of the rows: with labels that common, holding some back would bias the rest
+
+
+def bucket_of(marks: Array) -> Array:
+    return (marks // (2**32 // BUCKETS)).astype(jnp.int32)
+
+
+def _mark(values: Array) -> Array:
+    return mixed(values.astype(jnp.float32).view(jnp.uint32))
+
+
+def _marks(columns: Array) -> Array:
+    """A hash of each row, whatever the order of its columns."""
+    return mixed(_mark(columns.reshape(len(columns), -1)).sum(1, jnp.uint32))
+
+
+def _copies(marks: Array, counts: Array) -> Array:
+    """About how many rows have a typical row's mark, from how unevenly the marks fill buckets."""
+    filled = jnp.zeros(BUCKETS, jnp.int32).at[bucket_of(marks)].add(counts)
+    return filled.var() / filled.mean()
+
+
+def _counts(rows: Rows) -> Array:
+    return (rows.weighted(jnp.ones(len(rows))) > 0).astype(jnp.int32)
+
+
+def _by_place(counts: Array) -> Array:
+    return jnp.cumsum(counts).astype(jnp.uint32) * GOLDEN
+
+
+def folds_by_place(rows: Rows, folds: int) -> Array:
+    return (_by_place(_counts(rows)) // np.uint32(2**32 // folds + 1)).astype(jnp.int32)
+
+
+def _by_label(rows: Rows) -> Array:
+    return mixed(functools.reduce(jnp.add, map(_marks, jax.tree.leaves(rows.y))))
+
+
+def held_back_blindly(rows: Rows) -> Array:
+    """Which rows, with no sight of their features. Copies stay together if labels tell them."""
+    counts, labels = _counts(rows), _by_label(rows)
+    are_distinct = _copies(labels, counts) < _COMMON * counts.sum()
+    return jnp.where(are_distinct, labels, _by_place(counts)) < FIFTH
+
+
+def by_features(data: BinnedData, is_read: np.ndarray) -> Array:
+    """A hash of each row's bins. The order of the columns and constant ones play no part."""
+    lowest = _mark(jnp.ones((), jnp.uint32))
+    return mixed(data.row_sums(lambda codes: _mark(codes) - lowest, is_read))
+
+
+def for_holding_out(rows: Rows, features: Array) -> Array:
+    """The marks of the `features`, unless the same ones recur with other labels.
+
+    That would hide whole cells of the table, so then the marks are of the rows' places.
+    """
+    counts, labels = _counts(rows), _by_label(rows)
+    alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
+    by_chance = alike * by_label / counts.sum()
+    are_copies = same - by_chance > (alike - by_chance) / 2
+    return with_rows_on(rows.shards, jnp.where(are_copies, features, _by_place(counts)))
+
+
+def held_back(rows: Rows, data: BinnedData) -> Array:
+    """The first fifth."""
+    return for_holding_out(rows, by_features(data, np.ones(data.shape[1], bool))) < FIFTH

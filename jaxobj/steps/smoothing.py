@@ -1,0 +1,86 @@
+"""Smooth trees: half of the rows choose the splits, and each leaf leans on its ancestors.
+
+Thresholds then vary from round to round, and a split counts for less the fewer rows it has. So
+one depth serves both noisy tables and clean ones.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj._core.arrays import GOLDEN, along_rows, mixed
+from jaxobj.data.binning import BinnedData
+from jaxobj.data.rows import Rows
+from jaxobj.kernels.sharding import RowShards, with_rows_on
+from jaxobj.splits.newton import Regularizers, cover, leaf_weight
+from jaxobj.splits.stats import Channels, as_columns
+from jaxobj.steps.marks import BUCKETS, bucket_of, by_features
+from jaxobj.steps.units import count_of
+from jaxobj.trees.grow import Grow
+from jaxobj.trees.limits import Limits
+from jaxobj.trees.monotone import constrain
+from jaxobj.trees.sums import leaf_sums
+from jaxobj.trees.tree import Tree
+
+_HALF_COUNT = 2.5  # times the root of the rows: a split of so many counts for half
+_COMMON = 1 / 50  # of the weight: without rows this alike, a tree would miss a part of the table
+
+
+def marks_of(data: BinnedData) -> Array:
+    """Categories are left out, since their codes follow a table's dtypes."""
+    return with_rows_on(data.shards, by_features(data, ~data.is_categorical))
+
+
+class Smoothing(NamedTuple):
+    marks: Array
+    is_common: Array
+    share: Array  # of a tree's cover: a split of that much counts for half
+
+    @classmethod
+    def of(cls, data: BinnedData, rows: Rows) -> "Smoothing":
+        marks, weight = marks_of(data), lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
+        filled = leaf_sums(weight, bucket_of(marks), BUCKETS, rows.shards)[:, 0]
+        is_common = (filled > _COMMON * filled.sum())[bucket_of(marks)]
+        share = _HALF_COUNT * lax.rsqrt(count_of(rows))
+        return cls(marks, with_rows_on(rows.shards, is_common), share)
+
+    def growing(self, grow: Grow, index: Array, shards: RowShards | None) -> Grow:
+        """`grow` on this round's half of the rows, with the weights and covers of them all."""
+        draw = mixed(self.marks + GOLDEN * (index.astype(jnp.uint32) + 1))
+        is_drawn = self.is_common | (draw < 2**31 - 1)
+
+        def on_half(
+            g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None
+        ) -> tuple[Tree, Array]:
+            half_g, half_h = (jnp.where(along_rows(is_drawn, x), x, 0) for x in (g, h))
+            tree, leaf = grow(half_g, half_h, rules, limits, is_drawn & (counts is None or counts))
+            channels, stats = Channels.of(g, h), jnp.hstack(as_columns(g, h))
+            sums = tree.subtree_sums(leaf_sums(stats, leaf, len(tree.left), shards))
+            value = jax.vmap(lambda own: leaf_weight(channels.unpack(own), rules))(sums)
+            if limits.monotone is not None:
+                value = constrain(tree, value, limits.monotone)
+            covers = cover(channels.unpack(sums.T), rules)
+            return dataclasses.replace(tree, value=value, cover=covers), leaf
+
+        return on_half
+
+
+def node_means(tree: Tree, weight: Array) -> Array:
+    """`[nodes, outputs]`: each node's mean of its leaves' weights, by cover."""
+    covers = jnp.where(tree.cover > 0, tree.cover, 1)[:, None]
+    means = tree.subtree_sums(weight * covers) / covers
+    return jnp.where(tree.is_leaf[:, None], weight, means)
+
+
+def blended(tree: Tree, weight: Array, share: Array) -> Array:
+    """Each split moves its children only part of the way, from its own mean to theirs.
+
+    A leaf is so a mean of its ancestors, which keeps every bound and monotone constraint.
+    """
+    parent, means = tree.parents(), node_means(tree, weight)
+    covers = jnp.where(tree.cover[0] > 0, tree.cover[parent] / tree.cover[0], 1)
+    moves = (covers / (covers + share))[:, None] * (means - means[parent])
+    return lax.fori_loop(0, tree.depth, lambda _, own: own[parent] + moves, means)
