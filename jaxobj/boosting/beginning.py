@@ -141,7 +141,7 @@ def _ranked(problem: Problem, found: _Findings, plan: Plan | None) -> Ranked | N
     if plan.is_held is not None:  # those rows must judge trees that have not seen them
         is_used = (~plan.is_held).astype(g.dtype)
         rows, g = rows.only(is_used), g * along_rows(is_used, g)
-    return with_ranks(problem.data, problem.to_rank, rows, g)
+    return with_ranks(problem.data, problem.to_rank, rows, g, problem.is_smooth)
 
 
 def _smoothing(problem: Problem, rows: Rows) -> Smoothing | None:

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import whole_number
@@ -29,14 +31,20 @@ class Pace(NamedTuple):
     has_trial: bool
 
 
+def _rising_rate(count: Array) -> Array:
+    """A noisy table stops while the steps are small, and a clean one still gets far."""
+    return jnp.minimum(0.2, 0.03 + count / 2500)
+
+
 def chosen_pace(
-    rounds: int | None, rate: LearningRate | None, *, may_try: bool, has_patience: bool
+    rounds: int | None, rate: LearningRate | None, *, may_choose: bool, has_patience: bool
 ) -> Pace:
-    has_trial = may_try and not has_patience and rounds is None and rate is None
-    if rounds is None:
-        rounds = MOST_ROUNDS if has_trial else _PATIENT_ROUNDS if has_patience else _ROUNDS
-    rounds = whole_number(rounds, "rounds", 0, MAX_ROUNDS)
-    return Pace(rounds, _RATE if rate is None else rate, has_trial)
+    if may_choose and rounds is None and rate is None:
+        if has_patience:
+            return Pace(_PATIENT_ROUNDS, _rising_rate, False)
+        return Pace(MOST_ROUNDS, _RATE, True)
+    rounds = _ROUNDS if rounds is None else whole_number(rounds, "rounds", 0, MAX_ROUNDS)
+    return Pace(rounds, _RATE if rate is None else rate, False)
 
 
 class Trees(NamedTuple):

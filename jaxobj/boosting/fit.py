@@ -66,7 +66,7 @@ class _Request(NamedTuple):
 
 @with_growth_keywords
 def _read(
-    may_try: bool,
+    may_choose: bool,
     /,
     objective: LossLike,
     X: Numbers | BinnedData,
@@ -98,9 +98,9 @@ def _read(
     **growth: Unpack[GrowthKeywords],
 ) -> _Request:
     loss, given = as_loss(objective), read_growth(growth, fit)
-    may_try &= step == "auto" and loss.is_rowwise and init is None
+    may_choose &= step == "auto" and loss.is_rowwise and init is None
     rounds, rate, has_trial = chosen_pace(
-        rounds, learning_rate, may_try=may_try, has_patience=patience is not None
+        rounds, learning_rate, may_choose=may_choose, has_patience=patience is not None
     )
     if step not in ("auto", "newton"):
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
@@ -147,14 +147,14 @@ def _read(
         learnt=learnt,
         by_output=not chosen.are_shared,
         is_smooth=chosen.are_smooth,
-        to_rank=columns_to_rank(data, rows) if step == "auto" else (),
+        to_rank=columns_to_rank(data, rows, chosen.are_smooth) if step == "auto" else (),
     )
     _require_room(problem, channels, rounds)
     return _Request(problem, rounds, has_trial, init, values, data.schema, progress)
 
 
 def _with_arguments_of[**P, T](
-    read: Callable[Concatenate[bool, P], _Request], *, may_try: bool
+    read: Callable[Concatenate[bool, P], _Request], *, may_choose: bool
 ) -> Callable[[Callable[[_Request], T]], Callable[P, T]]:
     """Give a function of a request the signature of what reads one, which is so written once."""
 
@@ -166,7 +166,7 @@ def _with_arguments_of[**P, T](
 
         @functools.wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> T:
-            return function(read(may_try, *arguments, **keywords))
+            return function(read(may_choose, *arguments, **keywords))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         return any_mesh(call)
@@ -175,14 +175,14 @@ def _with_arguments_of[**P, T](
     return decorate
 
 
-@_with_arguments_of(_read, may_try=True)
+@_with_arguments_of(_read, may_choose=True)
 def fit(request: _Request) -> Model:
     """Boost trees on `objective`: an `Objective`, a plain loss, or a built-in's name.
 
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
-    - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them. Otherwise
-      None is 100 rounds (1,000 with `patience`), or a rate of 0.1. A rate may also be one for each
-      output, or a schedule such as Optax's.
+    - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them or, with
+      `patience`, the rate rises over up to 1,000 rounds. Otherwise None is 100, or 0.1. A rate may
+      also be one for each output, or a schedule such as Optax's.
     - `smooth`: half of the rows choose each tree's splits, and leaves lean on their ancestors.
       If None, it is on unless you give `max_depth` or `max_leaves`.
     - `max_depth`: if None, 7 for smooth trees and 6 for others. With `max_leaves`, trees grow best
@@ -245,7 +245,7 @@ def _filled_in(rows: Rows, **shapes: tuple[int, ...]) -> Rows:
     return jax.tree.map(on_device, dataclasses.replace(rows, **with_rows_on(rows.shards, absent)))
 
 
-@_with_arguments_of(_read, may_try=False)
+@_with_arguments_of(_read, may_choose=False)
 def init(request: _Request) -> State:
     """The state before the first round of `fit` with these arguments, for `step` to advance.
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.pytree import is_traced
+from jaxobj._core.types import EitherArray
 from jaxobj.data.binning import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.steps.marks import folds_by_place
@@ -22,6 +23,7 @@ from jaxobj.trees.sums import leaf_sums
 
 _FEW_CATEGORIES = 16  # cannot memorise much, however few rows they have
 _AMPLE_ROWS = 100  # in a typical category: its own mean is then wrong by 1% of the variance
+_AMPLE_IF_SMOOTH = 1000  # deeper trees and more rounds find smaller errors
 _FOLDS = 5
 _MOST_RANKS = 4  # of one column, for a margin with more outputs than that
 _SIGNIFICANT = 5  # standard errors; a weaker rank is mostly noise, and partitions do better
@@ -37,21 +39,22 @@ class _Column(NamedTuple):
     is_thin: Array  # whether there are many categories, with few rows each
 
 
-def _is_thin(categories: Array | np.ndarray, rows: Array | int) -> Array | np.ndarray:
-    return (categories > _FEW_CATEGORIES) & (categories * _AMPLE_ROWS > rows)
+def _is_thin(categories: EitherArray, rows: Array | int, is_smooth: bool) -> EitherArray:
+    ample = _AMPLE_IF_SMOOTH if is_smooth else _AMPLE_ROWS
+    return (categories > _FEW_CATEGORIES) & (categories * ample > rows)
 
 
-def columns_to_rank(data: BinnedData, rows: Rows) -> tuple[int, ...]:
+def columns_to_rank(data: BinnedData, rows: Rows, is_smooth: bool) -> tuple[int, ...]:
     """Those that may prove thin, so far as that can be known before compiling."""
     if data.is_sparse:
         return ()
     most = data.layout.spans()[1] * data.is_categorical
     if data.categories is None or is_traced(data.categories):
-        return tuple(np.flatnonzero(_is_thin(most, 0)).tolist())
+        return tuple(np.flatnonzero(_is_thin(most, 0, is_smooth)).tolist())
     most = jax.device_get(data.categories) + 1  # the missing values are one more
     weight = jax.device_get(rows.weight) if not is_traced(rows.weight) else np.zeros(0)
     counted = len(rows) if weight is None else int(np.count_nonzero(weight))
-    return tuple(np.flatnonzero(_is_thin(most, counted)).tolist())
+    return tuple(np.flatnonzero(_is_thin(most, counted, is_smooth)).tolist())
 
 
 def _main_directions(rows: Rows, codes: Array, width: int, g: Array) -> Array:
@@ -101,7 +104,9 @@ def _rank(weight: Array, weight_squares: Array, total: Array, squares: Array) ->
     return bins[:-1].astype(np.uint8), bins[-1].astype(np.uint8), is_telling
 
 
-def _column(rows: Rows, g: Array, fold: Array, width: int, codes: Array) -> _Column:
+def _column(
+    rows: Rows, g: Array, fold: Array, width: int, is_smooth: bool, codes: Array
+) -> _Column:
     codes = codes.astype(jnp.int32)
     g, cell = _main_directions(rows, codes, width, g), fold * width + codes
 
@@ -113,17 +118,19 @@ def _column(rows: Rows, g: Array, fold: Array, width: int, codes: Array) -> _Col
     rank = jax.vmap(functools.partial(_rank, found[0], found[1]))
     of_cells, of_codes, is_telling = rank(*jnp.split(found[2:], 2))
     is_present = found[0].sum(0) > 0
-    is_thin = jnp.asarray(_is_thin(is_present.sum(), (weight > 0).sum()))
+    is_thin = jnp.asarray(_is_thin(is_present.sum(), (weight > 0).sum(), is_smooth))
     of_rows = of_cells.reshape(len(of_cells), -1)[:, cell]
     return _Column(of_rows, of_codes, is_telling & is_thin, is_present, is_thin)
 
 
-def with_ranks(data: BinnedData, columns: tuple[int, ...], rows: Rows, g: Array) -> Ranked:
+def with_ranks(
+    data: BinnedData, columns: tuple[int, ...], rows: Rows, g: Array, is_smooth: bool
+) -> Ranked:
     """Given the rows' weighted gradient at the intercept. Rows of weight 0 play no part."""
     rows, g = lax.stop_gradient((rows, g.reshape(len(g), -1)))
     if rows.weight is not None:  # so that no square overflows
         rows = Rows(rows.y, rows.weight / rows.weight.max(), shards=rows.shards)
     g = g / jnp.where(g.any(0), abs(g).max(0), 1)[None]
     g -= rows.weighted(jnp.broadcast_to(rows.total(g) / rows.total_weight(), g.shape))
-    column = functools.partial(_column, rows, g, folds_by_place(rows, _FOLDS), data.bins)
+    column = functools.partial(_column, rows, g, folds_by_place(rows, _FOLDS), data.bins, is_smooth)
     return Ranked.of(data, columns, *lax.map(column, data.dense.by_feature[np.array(columns)]))
