@@ -9,7 +9,8 @@ from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.fit import fit, init
 from jaxobj.boosting.model import Model, load
 from jaxobj.boosting.state import State, step
-from jaxobj.data.binning import BinnedData, bin_features
+from jaxobj.data.binned import BinnedData
+from jaxobj.data.binning import bin_features
 from jaxobj.kernels.dispatch import use_kernel
 from jaxobj.objectives.coupled.batch import batchwise
 from jaxobj.objectives.coupled.lists import listwise
@@ -21,7 +22,7 @@ from jaxobj.textbook import compute_gradients, compute_leaf_weight, compute_spli
 from jaxobj.trees.grow import grow_tree
 from jaxobj.trees.tree import Tree
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BinnedData",
     "History",

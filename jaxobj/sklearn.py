@@ -14,7 +14,7 @@ from jaxobj._core.types import Columns, EitherArray, Labels, Numbers, PyTree
 from jaxobj.boosting.fit import fit
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.validation import HeldOut, Metrics
-from jaxobj.data.binning import bin_values
+from jaxobj.data.binning import DEFAULT_BINS, bin_values, read_max_bins
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.data.tables import as_table
@@ -46,7 +46,7 @@ class _Boosted(Growth, BaseEstimator):
     learning_rate: float | None = None
     smooth: bool | None = None
     shared_trees: bool | None = None
-    max_bins: int = 256
+    max_bins: int = DEFAULT_BINS
     step: str = "auto"
     reg_lambda: float | None = None
     gamma: float = 0.0
@@ -99,7 +99,8 @@ class _Boosted(Growth, BaseEstimator):
         offset: Numbers | None,
         validation: HeldOut | None,
     ) -> Model:
-        values, schema = learn_features(X, self.categorical, self.max_bins)
+        max_bins = read_max_bins(self.max_bins)
+        values, schema = learn_features(X, self.categorical, max_bins)
         rows, _ = unwrapped(objective).read(y, weight, offset)
         require_rows(values, "X", len(rows), "y")
         weight = jax.device_get(rows.weight)
@@ -114,7 +115,7 @@ class _Boosted(Growth, BaseEstimator):
         options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
         if self.subsample != 1 or draws_columns:
             options["key"] = check_random_state(self.random_state).randint(2**31 - 1)
-        data = bin_values(values, padded, self.max_bins, weight)
+        data = bin_values(values, padded, max_bins, weight)
         model = fit(
             objective, data, y, sample_weight=weight, offset=offset, validation=validation,
             progress=False, **options,
@@ -131,7 +132,8 @@ def _with_spare_columns(values: EitherArray, schema: Schema) -> tuple[np.ndarray
     """Constant columns, which are never split, after the real ones."""
     spare = -len(schema) % _PADDED_COLUMNS
     flags, origins = schema.categorical + (False,) * spare, schema.origins + (0,) * spare
-    return np.pad(values, ((0, 0), (0, spare))), Schema(None, flags, (None,) * len(flags), origins)
+    wider = dataclasses.replace(Schema.of_numbers(len(flags)), categorical=flags, origins=origins)
+    return np.pad(values, ((0, 0), (0, spare))), wider
 
 
 class BoostedRegressor(RegressorMixin, _Boosted):

@@ -9,8 +9,7 @@ from jaxobj._core.process import refuse_forked_child
 from jaxobj._core.programs import program
 from jaxobj._core.status import Status, first_fault, settle
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.kernels.base import Kernel
-from jaxobj.kernels.dispatch import on_kernel
+from jaxobj.data.rows import Rows
 from jaxobj.losses import LossLike, as_objective
 from jaxobj.splits.newton import Regularizers, Sums, leaf_weight, split_gain
 from jaxobj.splits.stats import Channels, Stats, as_columns, read_stats, stats_status
@@ -31,13 +30,8 @@ def compute_gradients(
     return {"gradient": g, "hessian": h}
 
 
-def _column_sums(kernel: Kernel, columns: Array) -> Array:
-    return columns.astype(kernel.wide).sum(0).astype(columns.dtype)
-
-
 def _sums(g: Array, h: Array) -> Sums:
-    channels = Channels.of(g, h)
-    return channels.unpack(on_kernel(_column_sums, jnp.concatenate(as_columns(g, h), axis=1)))
+    return Channels.of(g, h).unpack(Rows(None).total(jnp.hstack(as_columns(g, h))))
 
 
 @program

@@ -127,21 +127,3 @@ def signs(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """−1 and 1, as if drawn at random."""
     bits = mixed(jnp.arange(1, np.prod(shape) + 1, dtype=jnp.uint32)).reshape(shape)
     return jnp.where(bits >> 31 > 0, 1, -1).astype(dtype)
-
-
-def row_index(rows: Numbers | slice, size: int) -> EitherArray:
-    """Positions, checked if they are known, since JAX would clamp them."""
-    if isinstance(rows, tuple):
-        raise TypeError("Only rows can be chosen, with one index: `binned[rows]`.")
-    index = np.arange(size)[rows] if isinstance(rows, slice) else numbers(rows, "rows")
-    if index.ndim != 1 or not len(index) or index.dtype.kind not in "biu":
-        raise TypeError(
-            "Choose one or more rows by a slice, a list of integers or a mask, and not by "
-            f"{index.dtype}{list(index.shape)}."
-        )
-    if not is_traced(index):
-        index = np.arange(size)[jax.device_get(index)]
-        count_rows(index, "The choice")
-    elif index.dtype == bool:
-        raise TypeError("A traced mask has no fixed count. Pass it as `sample_weight` instead.")
-    return index

@@ -9,17 +9,18 @@ from typing import Any
 
 import jax
 
-LARGE, SMALL = 32, 128
+MOST_LARGE, MOST_SMALL = 32, 128
 _MAPS, _MOST_MAPS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 _maps_of_others = 0
 _caches: list[Any] = []
 
 
 def program(
-    function: Callable[..., object] | None = None, /, *, most: int = LARGE, **options: Any
+    function: Callable[..., object] | None = None, /, *, most: int = MOST_LARGE, **options: Any
 ) -> Any:
     """Each shape of the arguments gets its own `jit`, and only the `most` used last are kept.
 
+    Programs that are kept by the `MOST_SMALL` are too small to need `_keep_within_maps`.
     `chosen_for(*arguments)` gives that `jit`. Hold it only by a weak reference.
     """
     if function is None:
@@ -27,7 +28,7 @@ def program(
 
     @functools.lru_cache(most)
     def compiled(*key: Hashable) -> Any:
-        if most < SMALL:
+        if most < MOST_SMALL:
             _keep_within_maps()
 
         @functools.wraps(function)

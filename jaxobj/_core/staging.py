@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import float_type
-from jaxobj._core.programs import SMALL, program
+from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.types import EitherArray, PyTree
 
 _ALIGNMENT = 64  # in bytes. XLA's CPU back end copies an array that is not aligned
@@ -40,13 +40,13 @@ def on_host(array: EitherArray) -> np.ndarray:
         return np.asarray(array)
 
 
-@program(static_argnums=1, most=SMALL)
+@program(static_argnums=1, most=MOST_SMALL)
 def _sliced(arrays: PyTree, rows: int) -> PyTree:
     return jax.tree.map(lambda x: x[:rows], arrays)
 
 
 def _is_usual(rows: int) -> bool:
-    if len(_calls) >= SMALL and rows not in _calls:
+    if len(_calls) >= MOST_SMALL and rows not in _calls:
         _calls.clear()  # so many sizes would push each other's programs out
     _calls[rows] += 1
     return _calls[rows] > _CALLS_TO_COMPILE

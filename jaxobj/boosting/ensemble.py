@@ -17,7 +17,7 @@ from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
 from jaxobj._core.types import Numbers, PyTree, Selection
 from jaxobj.boosting.predictor import Output, Predictor
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives.objective import Objective
 from jaxobj.steps.rule import STEPS

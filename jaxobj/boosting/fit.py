@@ -31,19 +31,20 @@ from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
 from jaxobj.boosting.trial import chosen_rounds, paced_for, traced_rounds
 from jaxobj.boosting.validation import HeldOut, Metrics, read_validation
-from jaxobj.data.binning import BinnedData, bin_values
+from jaxobj.data.binned import BinnedData
+from jaxobj.data.binning import as_binned, bin_values, read_max_bins
 from jaxobj.data.features import as_values, match_features, with_new_categories
-from jaxobj.data.rows import Rows, require_spread
+from jaxobj.data.labels import require_spread
+from jaxobj.data.rows import Rows
 from jaxobj.data.schema import Schema, declared_categorical
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.kernels.sparse import Values
 from jaxobj.losses import LossLike, as_loss
-from jaxobj.objectives.coupled.columns import Grouped
+from jaxobj.objectives.coupled.grouped import Grouped
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import Channels
 from jaxobj.steps.ranks import columns_to_rank
-from jaxobj.trees.grow import as_binned
 from jaxobj.trees.limits import read_key, read_limits, read_share
 from jaxobj.trees.options import GrowthKeywords, read_growth, with_growth_keywords
 from jaxobj.trees.predict import read_rows_to_predict
@@ -312,7 +313,7 @@ def _read_features(
                 "Leave it out, or fit without `init`."
             )
     values = match_features(X, schema)
-    data = bin_values(values, schema, 256 if max_bins is None else max_bins, weight)
+    data = bin_values(values, schema, read_max_bins(max_bins), weight)
     return data, with_rows_on(data.shards, as_values(values, schema))
 
 

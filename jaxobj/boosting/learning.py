@@ -30,8 +30,7 @@ def read_learnt(learn: str | Iterable[str] | None, objective: RowLoss) -> dict[s
         is_number = isinstance(value, int | float | np.ndarray | jax.Array)
         if not is_number or isinstance(value, bool) or not np.size(value):
             raise TypeError(f"`learn` needs a number or an array, and `{name}` is {value!r}.")
-        builtin = getattr(getattr(losses, objective.name, None), "function", None)
-        if builtin is objective.function and (objective.name, name) not in losses.LEARNABLE:
+        if losses.original_of(objective) and (objective.name, name) not in losses.LEARNABLE:
             raise ValueError(
                 f"`{objective.name}` is no likelihood in `{name}`, which would run away or settle "
                 "wrongly. Take it out of `learn`, and choose it on held-out rows."

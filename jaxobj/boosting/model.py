@@ -80,7 +80,7 @@ class Model(Ensemble):
         With `category_codes` it takes categories as their codes, which Treelite needs.
         With `sparse`, an absent entry is 0, and so is NaN. If None, it is as training was.
         """
-        from jaxobj.interop.export import to_xgboost
+        from jaxobj.boosting.export.document import to_xgboost
 
         return to_xgboost(self, category_codes=category_codes, sparse=sparse)
 

@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import constant, floats, whole_number
 from jaxobj._core.identity import identified
-from jaxobj._core.programs import SMALL, program
+from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.status import Status
 from jaxobj._core.types import Numbers, PyTree
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import as_rows, is_ready
-from jaxobj.data.rows import Rows, read_offset
+from jaxobj.data.labels import read_offset
+from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import any_mesh, needs_no_care
 from jaxobj.objectives.objective import Objective, unwrapped
 from jaxobj.objectives.rowwise import RowLoss
@@ -56,7 +57,7 @@ def _use_link(objective: RowLoss, margin: Array) -> PyTree:
     return objective.prediction(margin[None])
 
 
-@program(most=SMALL)
+@program(most=MOST_SMALL)
 def _only_row(results: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x[0], results)
 

@@ -15,7 +15,7 @@ from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj.boosting.ensemble import History
 from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.validation import Validation
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
 from jaxobj.splits.newton import Regularizers

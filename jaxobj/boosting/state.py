@@ -19,7 +19,8 @@ from jaxobj.boosting.loop import Records, advance, no_records
 from jaxobj.boosting.model import Model
 from jaxobj.boosting.rates import LearningRate, read_rates
 from jaxobj.boosting.rounds import Problem, Progress
-from jaxobj.data.rows import Rows, read_offset
+from jaxobj.data.labels import read_offset
+from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.losses import LossLike, as_loss
 from jaxobj.objectives.rowwise import RowLoss

@@ -22,7 +22,7 @@ from jaxobj._core.status import fine
 from jaxobj.boosting.ensemble import Ensemble, History, Input
 from jaxobj.data.kinds import Kind
 from jaxobj.data.schema import Schema
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, unwrapped
 from jaxobj.steps.rule import STEPS
 from jaxobj.trees.limits import MAX_LEAVES
 from jaxobj.trees.tree import NODE_FIELDS, Tree
@@ -32,10 +32,8 @@ FORMAT_VERSION = 2
 
 def _describe(objective: Objective | None) -> dict[str, object] | None:
     """A built-in objective as data. Any other is code, which a file does not hold."""
-    if objective is None or not isinstance(getattr(losses, objective.name, None), Objective):
-        return None
-    original = losses.as_objective(objective.name)
-    if (objective.function, objective.link) != (original.function, original.link):
+    original = objective and losses.original_of(unwrapped(objective))
+    if objective is None or original is None or objective.link != original.link:
         return None
     options = {"hessian": objective.hessian, "start": objective.start}
     if isinstance(objective.outputs, int):
@@ -125,11 +123,11 @@ def _read_arrays(file: BinaryIO) -> dict[str, np.ndarray]:
 def _read_schema(fields: dict[str, Any]) -> Schema:
     names = None if fields["names"] is None else tuple(map(str, fields["names"]))
     levels = tuple(None if own is None else tuple(own) for own in fields["levels"])
-    kinds = None if fields["kinds"] is None else tuple(fields["kinds"])
+    kinds = tuple(fields["kinds"])
     flags = tuple(map(bool, fields["categorical"]))
     schema = Schema(names, flags, levels, tuple(fields["origins"]), kinds)
     hash(schema)
-    _require(set(kinds or ()) <= set(get_args(Kind.__value__)), "a column's kind is unknown")
+    _require(set(kinds) <= set(get_args(Kind.__value__)), "a column's kind is unknown")
     sizes = {len(own) for own in (names, flags, levels, schema.origins, kinds) if own is not None}
     _require(
         len(sizes) == 1 and np.isfinite(np.asarray(schema.origins, float)), "the columns disagree"
@@ -168,8 +166,8 @@ def _read_header(array: np.ndarray) -> dict[str, Any]:
     if version > FORMAT_VERSION:
         raise _Unusable(f"has format {version}, newer than {FORMAT_VERSION}. Upgrade jaxobj.")
     if version == 1:
-        header["schema"]["kinds"] = None
-    return header
+        header["schema"]["kinds"] = ["unknown"] * len(header["schema"]["categorical"])
+    return {"trained_on": "dense", "metrics": [], "learnt": []} | header
 
 
 def _read_model(file: BinaryIO) -> Ensemble:
@@ -181,7 +179,7 @@ def _read_model(file: BinaryIO) -> Ensemble:
         return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
     def by_name(part: str) -> dict[str, Any]:
-        return {str(x): arrays[f"{part}.{index}"] for index, x in enumerate(header.get(part, ()))}
+        return {str(x): arrays[f"{part}.{index}"] for index, x in enumerate(header[part])}
 
     intercept = arrays["intercept"]
     _require(
@@ -212,7 +210,7 @@ def _read_model(file: BinaryIO) -> Ensemble:
     if described := header["objective"]:
         objective = losses.as_objective(str(described["name"])).with_params(**described["params"])
         objective = objective.with_options(**described["options"])
-    trained_on = header.get("trained_on", "dense")
+    trained_on = header["trained_on"]
     _require(trained_on in get_args(Input.__value__), "its kind of input is unknown")
     best_round: Any = np.int32(header["best_round"])
     return Ensemble(

@@ -38,31 +38,40 @@ _ROUNDS = np.ceil(np.sqrt(_ROUNDS_AT_RATE_ONE * _LENGTHS)).astype(np.int32)
 MOST_ROUNDS = int(_ROUNDS[-1])
 
 
+class _Judges(NamedTuple):
+    rows: Rows
+    first_losses: Array
+
+
 class _Standing(NamedTuple):
     check: Array  # the next one
     best: Array
-    score: Array
+    score: Array  # the best change in the judges' loss, which an outlier's size cannot drown
     is_over: Array
 
 
 @program
-def _without_a_fifth(problem: Problem, progress: Progress) -> tuple[Rows, Rows, Array, _Standing]:
-    """The rows that train, those that judge, the former's losses, and the standing at first."""
+def _without_a_fifth(
+    problem: Problem, progress: Progress
+) -> tuple[Rows, Array, _Judges, _Standing]:
+    """The rows that train and their losses, the others, and the standing at first."""
     rows, losses = problem.rows, progress.position.losses
     # The first fifth may be held back already.
     is_held = for_holding_out(rows, marks_of(problem.data)) // FIFTH == 1
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
-    score = rows.total(jnp.where(is_held, losses, 0))
+    score = jnp.zeros((), losses.dtype)
     standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, score, is_over)
-    return training, held, jnp.where(is_held, 0, losses), standing
+    judges = _Judges(held, jnp.where(is_held, losses, 0))
+    return training, jnp.where(is_held, 0, losses), judges, standing
 
 
 @program
-def _judged(objective: RowLoss, held: Rows, progress: Progress, before: _Standing) -> _Standing:
+def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Standing) -> _Standing:
     """The rows that are held out have weight 0, so the rounds have kept their margins too."""
     objective = objective.with_learnt(progress.learnt)
-    score = held.total(objective.row_losses(progress.position.margin(held), held))
+    losses = objective.row_losses(progress.position.margin(held.rows), held.rows)
+    score = held.rows.total(losses - held.first_losses)
     is_best = ~before.is_over & ~progress.is_stopped & (score < before.score)
     check, best = before.check, jnp.where(is_best, before.check, before.best)
     is_stale = (check - best >= _PATIENCE) & (check >= _FIRST_VERDICT)
@@ -77,8 +86,8 @@ def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
     )
 
 
-def _set_up(problem: Problem, progress: Progress) -> tuple[Problem, Progress, Rows, _Standing]:
-    training, held, losses, standing = _without_a_fifth(problem, progress)
+def _set_up(problem: Problem, progress: Progress) -> tuple[Problem, Progress, _Judges, _Standing]:
+    training, losses, held, standing = _without_a_fifth(problem, progress)
     problem = dataclasses.replace(_at_rate(problem, _TRIAL_RATE), rows=training)
     position = progress.position._replace(losses=losses)
     return problem, dataclasses.replace(progress, position=position), held, standing

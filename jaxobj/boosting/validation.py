@@ -16,7 +16,7 @@ from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Labels, Numbers
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.extending import room_for_rows, with_spare_values
 from jaxobj.data.features import as_values, match_features
 from jaxobj.data.rows import Rows

@@ -132,3 +132,8 @@ def device_thresholds(
         return thresholds_of(jnp, distinct.__getitem__, before, max_bins)
 
     return kernel.map(column, jnp.arange(values.shape[1]), _CELLS_AT_A_TIME // len(values))
+
+
+def is_known_category(xp: ModuleType, values: EitherArray, counts: EitherArray) -> EitherArray:
+    """If so, its code is its value plus one."""
+    return (values == xp.floor(values)) & (values >= 0) & (values < counts)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.padding import padded, placed_as, room_for
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.bundles import with_more
 from jaxobj.kernels.base import Block, Codes
 from jaxobj.kernels.sparse import SparseCodes, SparseRows

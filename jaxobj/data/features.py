@@ -136,7 +136,7 @@ def with_new_categories(X: Numbers, schema: Schema) -> Schema:
 
 
 def _require_kind(values: Matrix, found: Kind, schema: Schema) -> None:
-    if schema.kinds is None or schema.kinds.count(found) == len(schema):
+    if schema.kinds.count(found) == len(schema):
         return
     for feature, trained in enumerate(schema.kinds):
         if differ(trained, found) and (

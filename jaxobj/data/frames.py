@@ -25,7 +25,7 @@ def match_table(table: Table, schema: Schema) -> np.ndarray:
     """Columns are matched by name, and categories by value."""
 
     def read(feature: int, column: Series) -> np.ndarray:
-        has_cells = 0 < len(column) <= _FEW_ROWS and schema.kind(feature) not in TIMES
+        has_cells = 0 < len(column) <= _FEW_ROWS and schema.kinds[feature] not in TIMES
         own = _from_cells(column.to_list(), schema, feature) if has_cells else None
         return match_column(column, schema, feature) if own is None else np.array(own, float)
 
@@ -78,7 +78,7 @@ def _from_cells(cells: list[Any], schema: Schema, feature: int) -> Any:
         return None
     places = iter(range(len(labels)))
     codes = np.array([-1 if gap else next(places) for gap in is_gap])
-    return encode(schema.label(feature), codes, labels, levels, schema.kind(feature))
+    return encode(schema.label(feature), codes, labels, levels, schema.kinds[feature])
 
 
 def _from_series(series: Any, schema: Schema, feature: int) -> np.ndarray:

@@ -25,7 +25,7 @@ class Schema:
     categorical: tuple[bool, ...]
     levels: tuple[tuple[Category, ...] | None, ...]  # a table's categories; position is the code
     origins: tuple[float, ...]  # subtracted before rounding to the working precision
-    kinds: tuple[Kind, ...] | None = None  # None if they were not recorded
+    kinds: tuple[Kind, ...]
 
     @classmethod
     def of_numbers(cls, count: int, names: tuple[str, ...] | None = None) -> "Schema":
@@ -56,12 +56,9 @@ class Schema:
     def label(self, feature: int) -> str:
         return f"x{feature}" if self.names is None else self.names[feature]
 
-    def kind(self, feature: int) -> Kind:
-        return "unknown" if self.kinds is None else self.kinds[feature]
-
     def holds_numbers(self, feature: int) -> bool:
         """Whether a new column of numbers can be taken as it is."""
-        return self.levels[feature] is None and self.kind(feature) in ("number", "unknown")
+        return self.levels[feature] is None and self.kinds[feature] in ("number", "unknown")
 
     @functools.cached_property
     def holds_only_numbers(self) -> bool:
@@ -69,9 +66,18 @@ class Schema:
 
     def agrees_with(self, other: "Schema") -> bool:
         """Whether the two are equal, so far as their kinds are known."""
-        if self.kinds is None or other.kinds is None:
+        if "unknown" in self.kinds + other.kinds:
             return dataclasses.replace(self, kinds=other.kinds) == other
         return self == other
+
+    @functools.cached_property
+    def _origins(self) -> tuple[np.ndarray, np.ndarray | None] | None:
+        """As floats, and as integers if they are. None if all are 0."""
+        if not any(self.origins):
+            return None
+        origins = np.asarray(self.origins, object)
+        are_whole = np.all((origins % 1 == 0) & (abs(origins) < 2**63))
+        return origins.astype(np.float64), origins.astype(np.int64) if are_whole else None
 
     @overload
     def from_origins(self, values: np.ndarray, features: int | slice = ...) -> np.ndarray: ...
@@ -79,12 +85,12 @@ class Schema:
     def from_origins(self, values: Array, features: int | slice = ...) -> Array: ...
     def from_origins(self, values: EitherArray, features: int | slice = slice(None)) -> EitherArray:
         """`values`, which hold `features`, measured from their origins."""
-        if not any(self.origins):
+        if self._origins is None:
             return values
-        origins = np.asarray(self.origins, object)
-        if values.dtype.kind in "iu" and np.all(origins % 1 == 0):
-            return values.astype(int) - origins.astype(np.int64)[features]
-        return values - origins.astype(np.float64)[features]
+        real, whole = self._origins
+        if values.dtype.kind in "iu" and whole is not None:
+            return values.astype(int) - whole[features]
+        return values - real[features]
 
     @overload
     def to_working(self, values: SparseRows) -> SparseRows: ...

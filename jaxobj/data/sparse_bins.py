@@ -9,7 +9,7 @@ import joblib
 import numpy as np
 
 from jaxobj._core.staging import aligned
-from jaxobj.data.cuts import between, thresholds_of
+from jaxobj.data.cuts import between, is_known_category, thresholds_of
 from jaxobj.data.sparse import as_scipy, room_for_entries, with_spare_entries
 from jaxobj.kernels.sparse import SparseCodes, SparseIndex, SparseRows
 
@@ -97,8 +97,7 @@ def _encoded(
         ) << np.int32(step)
     if categories is None:
         return code
-    is_known = (values == np.floor(values)) & (values >= 0) & (values < categories[feature])
-    return np.where(is_known, values + 1, code)
+    return np.where(is_known_category(np, values, categories[feature]), values + 1, code)
 
 
 def sparse_codes(

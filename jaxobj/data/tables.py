@@ -101,7 +101,7 @@ def matching_columns(table: Table, schema: Schema) -> list[Series]:
 
 def match_column(column: Series, schema: Schema, feature: int) -> np.ndarray:
     """One feature's numbers, or its categories' codes. `column` is `in_common_type`."""
-    levels, kind = schema.levels[feature], schema.kind(feature)
+    levels, kind = schema.levels[feature], schema.kinds[feature]
     if levels is None:
         return read_quantities(column, kind)[0]
     return encode(column.name, *factorize(column), levels, kind)
@@ -111,7 +111,7 @@ def extend_schema(table: Table, schema: Schema) -> Schema:
     """`schema`, with the table's new categories, and a kind for each column that was empty."""
 
     def extend(feature: int, column: Series) -> tuple[Levels | None, Kind]:
-        levels, kind = schema.levels[feature], schema.kind(feature)
+        levels, kind = schema.levels[feature], schema.kinds[feature]
         if levels is None:
             return None, read_quantities(column)[1] if kind == "empty" else kind
         values = factorize(column)[1]
@@ -120,4 +120,4 @@ def extend_schema(table: Table, schema: Schema) -> Schema:
 
     extended = [extend(*pair) for pair in enumerate(matching_columns(table, schema))]
     levels, kinds = zip(*extended, strict=True)
-    return dataclasses.replace(schema, levels=levels, kinds=schema.kinds and kinds)
+    return dataclasses.replace(schema, levels=levels, kinds=kinds)

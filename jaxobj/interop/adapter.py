@@ -43,6 +43,7 @@ class Adapter:
     host = ""
     takes_label_columns = True  # whether labels may have a column for each output
     takes_full_hessian = False
+    takes_coupled_rows = True
 
     def __init__(
         self,
@@ -59,6 +60,11 @@ class Adapter:
         """
         self._objective, self._safe = as_objective(objective), safe
         self._core = unwrapped(self._objective)
+        if not (self._core.is_rowwise or self.takes_coupled_rows):
+            raise ValueError(
+                f"`{self._core.name}` couples rows, and {self.host} shows an objective only "
+                "arbitrary chunks of them. Use `train_xgboost`, `train_lightgbm` or `jaxobj.fit`."
+            )
         self._tickets, self._shape = Tickets(), tuple[int, ...]()
         self._structure: PyTree = None
         self._dtype: np.dtype | None = None  # of the labels; None if the host holds tickets

@@ -28,7 +28,6 @@ from jaxobj.interop import derivatives
 from jaxobj.interop.adapter import Adapter, Batch
 from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike, as_objective
-from jaxobj.objectives.objective import unwrapped
 
 if TYPE_CHECKING:
     from catboost import CatBoost, CatBoostRegressor
@@ -49,21 +48,7 @@ class CatBoostAdapter(Adapter):
 
     host = "CatBoost"
     takes_full_hessian = True
-
-    def __init__(
-        self,
-        objective: LossLike,
-        y: Labels | None = None,
-        *,
-        sample_weight: Numbers | None = None,
-        safe: bool = True,
-    ) -> None:
-        if not unwrapped(objective := as_objective(objective)).is_rowwise:
-            raise ValueError(
-                f"`{objective.name}` couples rows, and CatBoost shows an objective only arbitrary "
-                "chunks of them. Use `train_xgboost`, `train_lightgbm` or `jaxobj.fit`."
-            )
-        super().__init__(objective, y, sample_weight=sample_weight, safe=safe)
+    takes_coupled_rows = False
 
     @functools.cached_property
     def _trusts_newton(self) -> bool:

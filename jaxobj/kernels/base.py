@@ -234,6 +234,7 @@ class Kernel(abc.ABC):
     members: int = 1  # of a batch, that run together
     # Whether each level of a tree is compiled by itself, with a place for every node it may have.
     unrolls_levels: ClassVar[bool]
+    is_native: ClassVar[bool] = False  # whether it runs the Numba loops
 
     def across_devices[T](self, sums: T) -> T:
         return sums if self.axis is None else jax.lax.psum(sums, self.axis)

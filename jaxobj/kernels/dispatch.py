@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 
 from jaxobj._core.process import allows_nan, uninterrupted
-from jaxobj._core.programs import SMALL, program
+from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Kernel, MeshAxis
 from jaxobj.kernels.cpu.plain import CpuKernel
@@ -75,8 +75,7 @@ def _kernel_type(platform: str, choice: str) -> type[Kernel]:
 
 def runs_natively() -> bool:
     """Whether a call now would use the Numba loops."""
-    kernel = _kernel_type(jax.default_backend(), _choice.value)
-    return issubclass(kernel, CpuKernel) and kernel is not CpuKernel
+    return _kernel_type(jax.default_backend(), _choice.value).is_native
 
 
 class _Call(NamedTuple):
@@ -90,7 +89,7 @@ class _Call(NamedTuple):
     batches: tuple[tuple[bool, ...], ...] = ()  # which leaves each enclosing `vmap` maps
 
 
-@program(static_argnums=(0, 1), inline=True, most=4 * SMALL)
+@program(static_argnums=(0, 1), inline=True, most=4 * MOST_SMALL)
 def _run(call: _Call, kernel: Kernel, *leaves: Array) -> PyTree:
     if not call.batches:
         return call.function(kernel, *call.arguments.unflatten(leaves), **dict(call.options))

@@ -6,7 +6,6 @@ from jax.typing import ArrayLike
 
 from jaxobj.losses.classification import focal, hinge, logistic, multilabel, ordinal, softmax
 from jaxobj.losses.counts import gamma, poisson, tweedie
-from jaxobj.losses.cox import cox
 from jaxobj.losses.likelihoods import negative_binomial, normal, student_t
 from jaxobj.losses.ranking import lambdarank, listwise_softmax, ndcg, pairwise_logistic
 from jaxobj.losses.regression import (
@@ -20,7 +19,7 @@ from jaxobj.losses.regression import (
     squared_error,
     squared_log,
 )
-from jaxobj.losses.survival import aft
+from jaxobj.losses.survival import aft, cox
 from jaxobj.objectives.metric import Metric
 from jaxobj.objectives.objective import Objective, objective, unwrapped
 from jaxobj.objectives.parameters import require_margin_first
@@ -84,6 +83,13 @@ def as_objective(loss: LossLike) -> Objective:
 
 def as_loss(loss: LossLike) -> RowLoss:
     return unwrapped(as_objective(loss))
+
+
+def original_of(loss: RowLoss) -> RowLoss | None:
+    """The built-in that `loss` is, but for its parameters and options."""
+    found = globals()[loss.name] if loss.name in __all__ else None
+    own = unwrapped(found) if isinstance(found, Objective) else None
+    return own if own and (type(own), own.function) == (type(loss), loss.function) else None
 
 
 def as_metric(metric: LossLike | Metric, training: RowLoss) -> Metric:

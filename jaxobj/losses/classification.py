@@ -11,9 +11,13 @@ from jaxobj.losses.columns import as_vector, each_column
 from jaxobj.objectives.objective import objective
 
 
+def _tail(x: Array) -> Array:
+    return jnp.log1p(jnp.exp(jnp.where(x >= 0, -x, x)))
+
+
 def softplus(x: Array) -> Array:
     """log(1 + eˣ), whose first two derivatives keep their accuracy in both tails and at 0."""
-    return jnp.log1p(jnp.exp(jnp.where(x >= 0, -x, x))) + jnp.where(x >= 0, x, 0)
+    return _tail(x) + jnp.where(x >= 0, x, 0)
 
 
 def _is_probability(y: Array) -> Array:
@@ -33,7 +37,8 @@ def _classes(rows: Rows) -> int:
         raise ValueError("Traced labels cannot be counted. Use `with_options(outputs=…)`.")
     y = np.asarray(jax.device_get(rows.y))
     if y.ndim != 1:
-        raise ValueError(f"`y` must hold one class number for each row, not shape {y.shape}.")
+        shape = jax.tree.map(np.shape, rows.y)
+        raise ValueError(f"`y` must hold one class number for each row, not shape {shape}.")
     counts = np.isfinite(y)
     if rows.weight is not None and not is_traced(rows.weight):
         counts &= jax.device_get(rows.weight) > 0
@@ -42,9 +47,7 @@ def _classes(rows: Rows) -> int:
 
 def _cross_entropy(margin: Array, y: Array) -> Array:
     # `softplus(margin) - y * margin` would lose the derivatives to rounding beyond |margin| = 15.
-    is_positive = margin >= 0
-    tail = jnp.log1p(jnp.exp(jnp.where(is_positive, -margin, margin)))
-    return tail + margin * jnp.where(is_positive, 1 - y, -y)
+    return _tail(margin) + margin * jnp.where(margin >= 0, 1 - y, -y)
 
 
 @each_column(link=jax.nn.sigmoid, labels=_is_probability)

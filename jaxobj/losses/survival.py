@@ -1,12 +1,17 @@
-"""Accelerated failure time: log(time) = margin + scale · noise."""
+"""Losses for times that may be censored.
 
+In `aft`, log(time) = margin + scale · noise. In `cox`, hazard(time) = baseline(time) · exp(margin).
+"""
+
+import functools
 from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj.losses.classification import softplus
-from jaxobj.objectives.objective import objective
+from jaxobj.objectives.coupled.risk import Baseline, RiskSets
+from jaxobj.objectives.objective import objective, wrapped
 
 _Curve = Callable[[Array], Array]
 _Interval = Array | tuple[Array, Array] | Mapping[str, Array]
@@ -76,3 +81,19 @@ def aft(margin: Array, y: _Interval, *, scale: float = 1.0, noise: str = "normal
     beyond = jnp.where(is_between, jnp.where(is_high, log_sf(b), log_cdf(a)) - whole, -1)
     mass = whole + jnp.where(is_between, jnp.log(-jnp.expm1(beyond)), 0)
     return -jnp.where(is_exact, log_pdf(a) - jnp.log(scale) - log_lower, mass)
+
+
+def _is_observation(y: Mapping[str, Array]) -> Array:
+    return jnp.isfinite(y["time"]) & ((y["event"] == 0) | (y["event"] == 1))
+
+
+@functools.partial(wrapped, RiskSets, link=jnp.exp, labels=_is_observation)
+def cox(margin: Array, y: Baseline) -> Array:
+    """The negative log partial likelihood, with Breslow's rule for tied times.
+
+    `y` is `{"time": …, "event": …}`, where `event` is 1 for an event and 0 for a censored time.
+    It predicts the hazard ratio, so higher means sooner.
+    """
+    # Expected and observed events cancel in the sum over rows, which leaves the partial likelihood.
+    expected = jnp.exp(margin + y.log_hazard)
+    return expected - y.event + y.event * (y.log_risk - margin)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 from jax import Array
 
-from jaxobj._core.programs import LARGE, program
+from jaxobj._core.programs import MOST_LARGE, program
 from jaxobj._core.status import (
     Fault,
     Status,
@@ -23,7 +23,7 @@ def derivative_status(*results: Array) -> Status:
     return flag_non_finite(Fault.DERIVATIVES, *results)
 
 
-@program(static_argnums=0, most=2 * LARGE)
+@program(static_argnums=0, most=2 * MOST_LARGE)
 def run[T](stage: Stage[T], objective: RowLoss, margin: Array, rows: Rows) -> tuple[T, Status]:
     rows, row_status = objective.screen(rows, margin.shape[1:])
     margin_status = flag_non_finite(Fault.MARGIN, rows.weighted(margin))

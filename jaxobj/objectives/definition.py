@@ -14,7 +14,8 @@ from jax.typing import ArrayLike
 from jaxobj._core.arrays import floats, whole_number
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import Labels, Numbers, Parameter, PyTree
-from jaxobj.data.rows import Rows, read_offset, read_rows
+from jaxobj.data.labels import read_offset, read_rows
+from jaxobj.data.rows import Rows
 from jaxobj.objectives import parameters
 from jaxobj.objectives.pickling import by_name, name_through_owner
 
@@ -79,6 +80,9 @@ class Definition:
             )
         if options.get("hessian", "full") not in ("diagonal", "full"):
             raise ValueError(f"`hessian` must be 'diagonal' or 'full', not {options['hessian']!r}.")
+        for name in ("link", "labels"):
+            if options.get(name) is not None and not callable(options[name]):
+                raise TypeError(f"`{name}` must be a function or None, not {options[name]!r}.")
         if options.get("outputs") is not None and not callable(options["outputs"]):
             options["outputs"] = whole_number(options["outputs"], "outputs", 1, MAX_OUTPUTS)
         if "start" in options:

@@ -19,6 +19,7 @@ from jaxobj._core.status import (
 from jaxobj._core.types import Labels, Numbers, Parameter, PyTree
 from jaxobj.kernels.sharding import any_mesh
 from jaxobj.objectives import checked
+from jaxobj.objectives.parameters import unwrap_partial
 from jaxobj.objectives.report import Report, report_on
 from jaxobj.objectives.rowwise import RowLoss
 
@@ -80,7 +81,8 @@ class Objective:
 
     def __call__(self, margin: ArrayLike, y: PyTree, *masks: Array, **named: Array) -> Array:
         """The loss as it was written: of one row, pair or query, or of the batch."""
-        return self._loss(margin, y, *masks, **named)
+        params = {name: named.pop(name) for name in named.keys() & self.params.keys()}
+        return self._loss.with_params(**params)(margin, y, *masks, **named)
 
     def with_params(self, **values: Parameter) -> "Objective":
         """A copy with other values for the loss's named arguments."""
@@ -210,9 +212,15 @@ def unwrapped(objective: Objective) -> RowLoss:
     return objective._loss
 
 
+def _applied(loss: Callable[..., ArrayLike]) -> Callable[..., ArrayLike]:
+    """A `partial` of an objective is that objective, with its link, and other parameters."""
+    inner, keywords = unwrap_partial(loss)
+    return inner.with_params(**keywords) if isinstance(inner, Objective) else loss
+
+
 def wrapped(kind: type[RowLoss], loss: Callable[..., ArrayLike], **options: Any) -> Objective:
     """A function, or the one in another objective with its settings, as a `kind` of loss."""
-    own = unwrapped(loss) if isinstance(loss, Objective) else RowLoss.of(loss)
+    own = unwrapped(loss) if isinstance(loss := _applied(loss), Objective) else RowLoss.of(loss)
     return Objective(kind(**vars(own)).with_options(**options))
 
 
@@ -241,6 +249,6 @@ def objective(loss: Callable[..., ArrayLike] | None = None, /, **options: Any) -
     """
     if loss is None:
         return functools.partial(objective, **options)
-    if isinstance(loss, Objective):
+    if isinstance(loss := _applied(loss), Objective):
         return loss.with_options(**options)
     return wrapped(RowLoss, loss, **options)

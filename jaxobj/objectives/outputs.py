@@ -49,6 +49,8 @@ def _picks_an_output(objective: RowLoss, rows: Rows, outputs: int) -> bool:
 
 def kind_of_outputs(objective: RowLoss, rows: Rows, shape: tuple[int, ...]) -> Outputs:
     """For a margin of two or more."""
-    if any(x.shape[1:] == shape for x in jax.tree.leaves(rows.y)):
+    labels = jax.tree.leaves(rows.y)
+    is_table = callable(objective.outputs) and (len(labels),) == shape  # whose columns it counts
+    if is_table or any(x.shape[1:] == shape for x in labels):
         return Outputs.COLUMNS
     return Outputs.CLASSES if _picks_an_output(objective, rows, *shape) else Outputs.ONE_THING

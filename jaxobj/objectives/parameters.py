@@ -57,12 +57,21 @@ def require_margin_first(function: Callable[..., object], what: str) -> None:
 
 
 def normalise(value: Parameter, previous: Parameter) -> Parameter:
-    """Lists of floats become arrays, and `delta=2` a float where `delta` was a float before."""
+    """Lists of numbers become arrays, and `delta=2` a float where `delta` was a float before."""
     if isinstance(value, list | tuple) and value and is_traced(value[0]) and not np.ndim(value[0]):
         return jnp.asarray(value)
     if isinstance(value, list | tuple) and all(isinstance(v, numbers.Real) for v in value):
         is_shape = isinstance(value, tuple) and all(isinstance(v, int) for v in value)
-        return value if is_shape and not is_dynamic(previous) else np.asarray(value, float)
+        is_real = is_dynamic(previous) and jnp.issubdtype(
+            jnp.result_type(*jax.tree.leaves(previous)), np.floating
+        )
+        return (
+            value
+            if is_shape and not is_dynamic(previous)
+            else np.asarray(value, float if is_real else None)
+        )
+    if hasattr(value, "to_numpy"):  # a column of a table
+        return value.to_numpy()
     if isinstance(value, int | np.integer) and not isinstance(value, bool):
         return float(value) if is_dynamic(previous) else int(value)
     return float(value) if isinstance(value, np.floating) else value
@@ -80,9 +89,6 @@ def call_with[T](
     function: Callable[..., T], *arguments: object, available: Mapping[str, object]
 ) -> T:
     """Call `function`, adding whichever `available` values it names as keyword-only arguments."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # built-in callables have no signature
-        return function(*arguments)
+    parameters = inspect.signature(function).parameters.values()
     wanted = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY and p.name in available]
     return function(*arguments, **{name: available[name] for name in wanted})

@@ -10,7 +10,7 @@ from jaxobj._core.arrays import MAX_ROWS, whole_number
 from jaxobj._core.extras import require
 from jaxobj._core.types import Numbers
 from jaxobj.boosting.model import Model
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import as_rows, match_features
 from jaxobj.data.kinds import TIMES, Kind
 from jaxobj.data.schema import Schema, column_position
@@ -47,7 +47,8 @@ def _sample(model: Model, X: Numbers, most_rows: int) -> np.ndarray:
 def _taking_codes(model: Model) -> Model:
     """The same model, for rows that `_sample` has read."""
     schema = model.trees.schema
-    schema = dataclasses.replace(schema, levels=(None,) * len(schema), kinds=None)
+    kind: Kind = "unknown"
+    schema = dataclasses.replace(schema, levels=(None,) * len(schema), kinds=(kind,) * len(schema))
     return dataclasses.replace(model, trees=dataclasses.replace(model.trees, schema=schema))
 
 
@@ -67,7 +68,7 @@ def _chosen_output(model: Model, output: int) -> tuple[int, str]:
 
 
 def _value_text(schema: Schema, feature: int, value: float) -> str:
-    levels, kind = schema.levels[feature], schema.kind(feature)
+    levels, kind = schema.levels[feature], schema.kinds[feature]
     if np.isnan(value):
         return "missing"
     if levels is not None:
@@ -162,7 +163,7 @@ def partial_dependence(
     (output, margin), schema = _chosen_output(model, output), model.trees.schema
     feature = column_position(feature, schema.names, len(schema), "feature")
     values, points = _sample(model, X, most_rows), whole_number(points, "points", 2, 10_000)
-    column, kind = values[:, feature], schema.kind(feature)
+    column, kind = values[:, feature], schema.kinds[feature]
     if not len(known := column[np.isfinite(column)]):
         raise ValueError(
             f"Column {schema.label(feature)!r} of `X` has no value that the model knows, so there "

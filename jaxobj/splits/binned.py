@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.kernels.base import Choice, Kernel, Shape, Stats
 from jaxobj.kernels.dispatch import runs_natively
 from jaxobj.kernels.gpu import footprints

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.cuts import between
 from jaxobj.kernels import formulae
 from jaxobj.kernels.base import Block, Choice, Histograms, Kernel, Sides

@@ -9,7 +9,7 @@ from jaxobj._core.memory import require_memory
 from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, Status, first_fault, flag_non_finite, settle
 from jaxobj._core.types import Numbers
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import any_mesh, with_rows_on

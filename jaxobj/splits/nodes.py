@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.control import put, take
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.kernels.base import (
     Choice,
     Histograms,

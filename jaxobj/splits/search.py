@@ -15,7 +15,8 @@ from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag, flag_rows, raise_if_known
 from jaxobj._core.types import EitherArray, Numbers
-from jaxobj.data.binning import BinnedData, bin_features
+from jaxobj.data.binned import BinnedData
+from jaxobj.data.binning import bin_features
 from jaxobj.data.features import learn_features
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
@@ -171,6 +172,8 @@ def _read_nodes(
     require_rows(node, "node", rows, "X")
     if node.ndim != 1 or node.dtype.kind not in "biu":
         raise TypeError(f"`node` must be one integer for each row, not {node.dtype}{node.shape}.")
+    if node.dtype.itemsize >= 4:  # so that none wraps round
+        node = node.clip(-(node.dtype.kind == "i"), 2**24)
     return node.astype(np.int32), whole_number(num_nodes, "num_nodes", 1, 2**24)
 
 

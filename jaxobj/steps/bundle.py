@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj.steps.search import ratio
+
 _PLANES = 10  # a kink takes one, and each halves the error in a smooth penalty
 _EXCHANGES = 48
 
@@ -18,10 +20,6 @@ class Bundle(NamedTuple):
     step: Array
     trials: Array  # [planes, …]; the first is 0
     shares: Array  # [planes]: the mixture of the trials' slopes that the step answers to
-
-
-def ratio(a: Array, b: Array) -> Array:
-    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
 
 
 def _best_mixture(overlaps: Array, heights: Array, shares: Array) -> Array:

@@ -6,13 +6,12 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import signs
 from jaxobj.data.rows import SAMPLE_SIZE, Rows
-from jaxobj.steps.bundle import ratio
 from jaxobj.steps.curvature import shape_at
 from jaxobj.steps.held_back import EVIDENCE
 from jaxobj.steps.look import Look, diagonal
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.marks import held_back_blindly
-from jaxobj.steps.search import Function
+from jaxobj.steps.search import Function, ratio
 from jaxobj.steps.survey import Survey, as_seen
 
 _USUAL_RATE = 0.3  # XGBoost's. Up to twice that, a stiff penalty cannot make steps grow

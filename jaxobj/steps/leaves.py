@@ -19,10 +19,12 @@ from jaxobj.steps.homes import homes
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.search import backtrack, line_search, root_shift
-from jaxobj.steps.smoothing import blended, node_means
+from jaxobj.steps.smoothing import blended, node_means, trust
 from jaxobj.trees.monotone import constrain
 from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
+
+_MOST_LENT = 8  # Newton steps, so that a leaf of outliers cannot drag the others along
 
 
 class Position(NamedTuple):
@@ -80,10 +82,15 @@ class Leaves:
             lambda tree, own: constrain(tree, node_means(tree, own), signs), weight
         )
 
-    def smoothed(self, weight: Array) -> Array:
-        if self.smoothing is None:
+    def smoothed(self, weight: Array, lent: Array | None = None) -> Array:
+        """`lent` is what the leaves add to their ancestors' means, if that is not their weight."""
+        if (share := self.smoothing) is None:
             return weight
-        return self._by_tree(functools.partial(blended, share=self.smoothing), weight)
+        blend = functools.partial(blended, share=share)
+        if lent is None:
+            return self._by_tree(blend, weight)
+        kept = self._by_tree(lambda tree, own: trust(tree, share) * own, weight - lent)
+        return self._by_tree(blend, lent) + kept
 
     def sums(self, values: Array) -> Array:
         return leaf_sums(values, self.leaf, len(self.tree.left), self.rows.shards)
@@ -221,7 +228,11 @@ def searched_weights(leaves: Leaves, look: Look, reach: Array) -> Array:
     frozen = lax.stop_gradient(line)
     multiple = line_search(frozen.slope, jnp.ones_like(frozen.direction), octaves=16, polish=3)
     multiple = with_tangent_of(_Line.shift, multiple, line, multiple)
-    best = leaves.smoothed(leaves.rules.limit(multiple * line.direction))
+    own, lent = (
+        leaves.rules.limit(x * line.direction)
+        for x in (multiple, jnp.minimum(multiple, _MOST_LENT))
+    )
+    best = leaves.smoothed(own, lent)
     fixed = lax.stop_gradient(best)
 
     def is_uphill(share: Array) -> Array:

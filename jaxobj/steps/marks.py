@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import GOLDEN, mixed
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 
@@ -40,12 +40,12 @@ def _counts(rows: Rows) -> Array:
     return (rows.weighted(jnp.ones(len(rows))) > 0).astype(jnp.int32)
 
 
-def _by_place(counts: Array) -> Array:
-    return jnp.cumsum(counts).astype(jnp.uint32) * GOLDEN
+def _by_place(rows: Rows) -> Array:
+    return rows.places().astype(jnp.uint32) * GOLDEN
 
 
 def folds_by_place(rows: Rows, folds: int) -> Array:
-    return (_by_place(_counts(rows)) // np.uint32(2**32 // folds + 1)).astype(jnp.int32)
+    return (_by_place(rows) // np.uint32(2**32 // folds + 1)).astype(jnp.int32)
 
 
 def _by_label(rows: Rows) -> Array:
@@ -56,7 +56,7 @@ def held_back_blindly(rows: Rows) -> Array:
     """Which rows, with no sight of their features. Copies stay together if labels tell them."""
     counts, labels = _counts(rows), _by_label(rows)
     are_distinct = _copies(labels, counts) < _COMMON * counts.sum()
-    return jnp.where(are_distinct, labels, _by_place(counts)) < FIFTH
+    return jnp.where(are_distinct, labels, _by_place(rows)) < FIFTH
 
 
 def by_features(data: BinnedData, is_read: np.ndarray) -> Array:
@@ -74,7 +74,7 @@ def for_holding_out(rows: Rows, features: Array) -> Array:
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2
-    return with_rows_on(rows.shards, jnp.where(are_copies, features, _by_place(counts)))
+    return with_rows_on(rows.shards, jnp.where(are_copies, features, _by_place(rows)))
 
 
 def held_back(rows: Rows, data: BinnedData) -> Array:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.steps.marks import folds_by_place
 from jaxobj.trees.ranked import RANK_BINS, Ranked

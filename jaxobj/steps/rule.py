@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import along_rows
 from jaxobj._core.control import only_if
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.splits.newton import Regularizers
 from jaxobj.steps.curvature import Shape, shape_at, true_shape

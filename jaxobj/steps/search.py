@@ -6,10 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj.kernels.formulae import divide
+
 ANY_SCALE = 64  # octaves either side of 1 that a search with no better guess covers
 _HALVINGS = 12
 
 Function = Callable[[Array], Array]
+
+
+def ratio(a: Array, b: Array) -> Array:
+    """0 unless `b` is positive."""
+    return divide(a, b, b > 0)
 
 
 def line_search(slope: Function, guess: Array, *, octaves: int, polish: int) -> Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.arrays import GOLDEN, along_rows, mixed
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on
 from jaxobj.splits.newton import Regularizers, cover, leaf_weight
@@ -75,12 +75,17 @@ def node_means(tree: Tree, weight: Array) -> Array:
     return jnp.where(tree.is_leaf[:, None], weight, means)
 
 
+def trust(tree: Tree, share: Array) -> Array:
+    """`[nodes, 1]`: how much the split above each node counts."""
+    covers = jnp.where(tree.cover[0] > 0, tree.cover[tree.parents()] / tree.cover[0], 1)
+    return (covers / (covers + share))[:, None]
+
+
 def blended(tree: Tree, weight: Array, share: Array) -> Array:
     """Each split moves its children only part of the way, from its own mean to theirs.
 
     A leaf is so a mean of its ancestors, which keeps every bound and monotone constraint.
     """
     parent, means = tree.parents(), node_means(tree, weight)
-    covers = jnp.where(tree.cover[0] > 0, tree.cover[parent] / tree.cover[0], 1)
-    moves = (covers / (covers + share))[:, None] * (means - means[parent])
+    moves = trust(tree, share) * (means - means[parent])
     return lax.fori_loop(0, tree.depth, lambda _, own: own[parent] + moves, means)

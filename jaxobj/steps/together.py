@@ -13,12 +13,12 @@ from jaxobj._core.control import only_if
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.steps.anchor import anchor
-from jaxobj.steps.bundle import Bundle, proximal, ratio
+from jaxobj.steps.bundle import Bundle, proximal
 from jaxobj.steps.leaves import Leaves, Position
 from jaxobj.steps.look import diagonal
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.rule import Plan, Round, Step, auto_step, newton_step
-from jaxobj.steps.search import backtrack
+from jaxobj.steps.search import backtrack, ratio
 
 _MEMORY = 8  # rounds of prices, since any one tree says little about them
 _STIFF = 0.2  # of what a step gains: the most that it may lose to what the rows share

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.programs import SMALL, program
+from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj.kernels.base import Forest, Kernel, Paths
 from jaxobj.kernels.dispatch import on_kernel
@@ -59,7 +59,7 @@ class Explainer:
         return jnp.where(is_last | jnp.isnan(bias)[..., None], bias[..., None], found)
 
 
-@program(static_argnums=(1, 2), most=SMALL)
+@program(static_argnums=(1, 2), most=MOST_SMALL)
 def _explainer(trees: Tree, features: int, is_sound: bool) -> Explainer:
     forest, turns = safe_forest(trees, features, is_sound)
     survey = survey_forest(forest, trees.in_one_stack(trees.cover), trees.depth)

@@ -15,7 +15,8 @@ from jaxobj._core.control import with_tangent_of
 from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
 from jaxobj._core.types import Columns, Numbers
-from jaxobj.data.binning import BinnedData, bin_features
+from jaxobj.data.binned import BinnedData
+from jaxobj.data.binning import as_binned
 from jaxobj.kernels.base import Stats
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
@@ -31,26 +32,6 @@ from jaxobj.trees.sums import leaf_sums
 from jaxobj.trees.tree import Tree
 
 type Grow = Callable[[Array, Array, Regularizers, Limits, Array | None], tuple[Tree, Array]]
-
-
-def as_binned(
-    X: Numbers | BinnedData,
-    max_bins: int | None,
-    categorical: Columns | None,
-    sample_weight: Numbers | None = None,
-) -> BinnedData:
-    if not isinstance(X, BinnedData):
-        return bin_features(
-            X,
-            max_bins=256 if max_bins is None else max_bins,
-            categorical=categorical,
-            sample_weight=sample_weight,
-        )
-    if categorical is not None or max_bins is not None:
-        raise ValueError(
-            "`X` is binned already. Pass `max_bins` and `categorical` to `bin_features`."
-        )
-    return X
 
 
 def _newton_weights(

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.control import in_any_member, put, take
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.kernels.base import Choice, Index, Kernel, Level, Partition, Shape, Stats
 from jaxobj.splits.nodes import best_splits, partition
 from jaxobj.splits.scan import Search

@@ -16,7 +16,7 @@ from jaxobj._core.memory import require_memory
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.status import Fault, Status, first_fault, flag
 from jaxobj._core.types import Interactions
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.schema import Schema, column_position
 from jaxobj.splits.binned import growth_bytes
 from jaxobj.splits.stats import Channels

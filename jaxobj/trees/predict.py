@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import constant
-from jaxobj._core.programs import SMALL, program
+from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.staging import first_rows, on_host, staged
 from jaxobj._core.types import Numbers, PyTree
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import Matrix, as_values, match_features
 from jaxobj.data.schema import Schema
 from jaxobj.data.sparse import some_rows
@@ -107,7 +107,7 @@ class Batch(NamedTuple):
         return walk(self.values, self.rows, self.shards, trees, count, self.is_sound)
 
 
-@program(static_argnums=(0, 1, 2), most=SMALL)
+@program(static_argnums=(0, 1, 2), most=MOST_SMALL)
 def _apply[T](
     function: Callable[..., T], shards: RowShards | None, is_sound: bool, owner: PyTree,
     values: Values | BinnedData, offset: Array | None, rows: Array, *more: Array,

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.extending import with_columns
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on

@@ -17,7 +17,7 @@ from jaxobj._core.process import allows_nan
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status, first_fault, raise_if_known
 from jaxobj._core.types import EitherArray, Numbers, Selection
-from jaxobj.data.binning import BinnedData
+from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import as_rows
 from jaxobj.data.schema import Schema
 from jaxobj.kernels.base import Forest

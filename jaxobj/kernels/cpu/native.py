@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -75,12 +75,14 @@ def _buffers(threads: int, rows: int, size: int) -> int:
 
 
 class NativeKernel(CpuKernel):
+    is_native: ClassVar[bool] = True
+
     def map_growth[S, T](
         self, function: Callable[[Kernel, S], T], arrays: S, most: int, size: int
     ) -> T:
         """A small tree's steps are too short to share, so each thread takes other trees' steps."""
         cores, count = joblib.cpu_count(), len(jax.tree.leaves(arrays)[0])
-        if size > _SIDE_BY_SIDE_BYTES or count == 1 or self.axis is not None:
+        if size > _SIDE_BY_SIDE_BYTES or count <= 1 or self.axis is not None:
             return self.map(function, arrays, most)
 
         def group(own: S) -> T:

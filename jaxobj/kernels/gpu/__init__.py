@@ -1,1 +1,1 @@
-"""The kernels of an accelerator: `scatter` in plain XLA, and `cuda` with programs of its own."""
+"""The kernels of an accelerator: `plain` in XLA alone, and `cuda` with programs of its own."""

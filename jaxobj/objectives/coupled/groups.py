@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.types import EitherArray, Labels
-from jaxobj.objectives.coupled.columns import remembered, require_flat
+from jaxobj.objectives.coupled.layout import remembered, require_flat
 
 # Each block is compiled apart, so a new one must save this share of all the work.
 _WORTH_A_BLOCK = 1 / 5

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import MAX_ROWS, float_type, whole_number
 from jaxobj.data.rows import Rows
-from jaxobj.objectives.coupled.columns import take
+from jaxobj.objectives.coupled.layout import take
 from jaxobj.objectives.coupled.queries import Queries, over_queries
 
 DEFAULT_K = 10

@@ -10,9 +10,11 @@ from jax import Array, lax
 
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows
 from jaxobj._core.types import PyTree
-from jaxobj.data.rows import Rows, read_labels
-from jaxobj.objectives.coupled.columns import Grouped, require_flat, take
+from jaxobj.data.labels import read_labels
+from jaxobj.data.rows import Rows
+from jaxobj.objectives.coupled.grouped import Grouped
 from jaxobj.objectives.coupled.groups import Block, Groups, read_groups
+from jaxobj.objectives.coupled.layout import require_flat, take
 
 
 class Queries(NamedTuple):

@@ -12,7 +12,8 @@ from jaxobj._core.types import EitherArray, PyTree
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
-from jaxobj.objectives.coupled.columns import Grouped, remembered, require_flat, take
+from jaxobj.objectives.coupled.grouped import Grouped
+from jaxobj.objectives.coupled.layout import remembered, require_flat, take
 from jaxobj.objectives.rowwise import RowLoss
 
 

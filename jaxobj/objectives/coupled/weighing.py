@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jaxobj._core.jaxprs import bind, kind_of, run
 from jaxobj._core.types import PyTree
+from jaxobj.data.rows import times
 from jaxobj.objectives.coupled.row_axis import keeps_rows_apart, row_axes
 
 _HIGHEST, _LOWEST = ("reduce_max", "reduce_or"), ("reduce_min", "reduce_and")
@@ -41,7 +42,7 @@ def _with_weight(name: str, values: Array, weight: Array, axis: int) -> Array:
     weight = jnp.expand_dims(weight, [own for own in range(values.ndim) if own != axis])
     if name in (*_HIGHEST, *_LOWEST):
         return jnp.where(weight > 0, values, values.min() if name in _HIGHEST else values.max())
-    return weight * jnp.where((weight > 0) | jnp.isfinite(values), values, 0)
+    return times(weight, values)
 
 
 def _take_step(

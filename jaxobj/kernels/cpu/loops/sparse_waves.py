@@ -117,20 +117,15 @@ def _sweep(search: _Search, band: int, slot: int, place: int, alpha: Any) -> tup
     start, real = pool.regions[band, slot, START], rules.dtype.type
     stop, counts = start + pool.regions[band, slot, LENGTH], 2 * len(outputs)
     best, chosen, every = real(-np.inf), -1, pack_like(1, real(0)) > 0
+    least = max(1.0, rules[MIN_CHILD_ROWS])
     for at in range(start, stop, WIDTH):
         gains = gains_at(pool.sums, at, limits, outputs, rules, real(0), alpha, every)
         if not any_of(gains > best):
             continue
-        if len(pool.sums) > counts:
-            rows, least = (
-                load(pool.sums, counts * pool.sums.shape[1] + at),
-                max(1.0, rules[MIN_CHILD_ROWS]),
-            )
-            gains = formulae.if_allowed(
-                gains, formulae.both_reach(rows, limits[2 * counts + 1] - rows, least)
-            )
-            if not any_of(gains > best):
-                continue
+        rows, total = load(pool.sums, counts * pool.sums.shape[1] + at), limits[2 * counts + 1]
+        gains = formulae.if_allowed(gains, formulae.both_reach(rows, total - rows, least))
+        if not any_of(gains > best):
+            continue
         for lane in range(min(WIDTH, stop - at)):
             if item(gains, lane) > best:
                 feature = search.entries.groups[uint64(pool.ids[uint64(at + lane)])] >> 1

@@ -28,11 +28,11 @@ def xgboost_objective(model: Ensemble) -> tuple[dict[str, object], float]:
     link, outputs = model.objective and model.objective.link, model.intercept.size
     if link is losses.logistic.link:
         return {"name": "binary:logistic"}, 0.5
-    if link in (jax.nn.softmax, losses.softmax.link) and outputs > 1:
+    if link is jax.nn.softmax and outputs > 1:
         classes = {"num_class": str(outputs)}
         return {"name": "multi:softprob", "softmax_multiclass_param": classes}, 0.0
     same = _counterpart(model.objective) if model.objective and outputs == 1 else None
-    is_log = link in (jnp.exp, losses.poisson.link) and outputs == 1
+    is_log = link is jnp.exp and outputs == 1
     if same is None or (same["name"] in _LOG_LINK) != is_log:
         same = _counterpart(losses.poisson) if is_log else None
     return same or {"name": "reg:squarederror"}, float(is_log)

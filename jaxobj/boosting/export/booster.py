@@ -12,11 +12,11 @@ import numpy as np
 import xgboost
 from narwhals import Series
 
+from jaxobj.boosting.export import categories
 from jaxobj.data.columns import in_common_type
 from jaxobj.data.schema import Schema
 from jaxobj.data.sparse import has_sparse_columns, with_dense_columns
 from jaxobj.data.tables import Table, as_table, match_column, matching_columns
-from jaxobj.interop import categories
 
 
 class Booster(xgboost.Booster):

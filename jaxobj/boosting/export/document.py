@@ -10,8 +10,8 @@ from jaxobj._core.extras import require
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray
 from jaxobj.boosting.ensemble import Ensemble
-from jaxobj.interop import categories, ubjson
-from jaxobj.interop.counterparts import xgboost_objective
+from jaxobj.boosting.export import categories, ubjson
+from jaxobj.boosting.export.counterparts import xgboost_objective
 from jaxobj.trees.paths import positive_covers
 from jaxobj.trees.tree import NODE_FIELDS, Tree
 
@@ -72,7 +72,7 @@ def to_xgboost(
     if category_codes or (not schema.names and not by_value):
         return xgboost.Booster(model_file=document)
     categories.warn_of_plain_integers(schema)
-    from jaxobj.interop import booster  # it imports XGBoost
+    from jaxobj.boosting.export import booster  # it imports XGBoost
 
     exported = booster.Booster(model_file=document)
     exported.schema = schema

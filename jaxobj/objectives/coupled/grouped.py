@@ -1,17 +1,15 @@
 """What ranking and Cox objectives share: named columns, one output, and leaves that interact."""
 
-import collections
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree
-from jaxobj._core.types import EitherArray, Labels, Numbers, PyTree
+from jaxobj._core.types import Labels, Numbers, PyTree
+from jaxobj.data.labels import as_named_columns
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import row_shards
 from jaxobj.objectives.coupled.base import Coupled
@@ -84,11 +82,7 @@ class Grouped(Coupled):
         return self.start_value(shape)
 
     def _named_columns(self, y: object) -> dict[str, PyTree]:
-        from jaxobj.data.tables import as_table  # it loads narwhals, which is slow
-
-        table = None if isinstance(y, Mapping) else as_table(y, "y")
-        if table is not None:
-            y = {column.name: column.to_numpy() for column in table.iter_columns()}
+        y = as_named_columns(y)
         if not isinstance(y, Mapping) or y.keys() != set(self.columns):
             given = f"the columns {list(y)}" if isinstance(y, Mapping) else type(y).__name__
             raise ValueError(
@@ -117,50 +111,3 @@ def _as_far_as_known(reach: Array, shift: Array, derivatives: tuple[Array, Array
     is_known = (shift == 0) | ((g * shift < 0) & (h * shift**2 <= -g * shift))
     shift = jnp.where(abs(shift) <= reach, shift, jnp.sign(shift) * reach)
     return jnp.where(is_known, g * shift + h * shift**2 / 2, jnp.nan)
-
-
-def take[T](columns: T, index: EitherArray) -> T:
-    """The rows `index` of each array."""
-
-    def look_up(column: Array) -> Array:
-        # XLA would otherwise fuse arithmetic into the look-up, where it is not vectorised.
-        column, places = jax.lax.optimization_barrier((column, index))
-        found = column.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jax.lax.optimization_barrier(found)
-
-    return jax.tree.map(look_up, columns)
-
-
-def require_flat(column: object, name: str) -> None:
-    if getattr(column, "ndim", None) != 1:
-        shape = jax.tree.map(np.shape, column)
-        raise ValueError(f"`y[{name!r}]` must hold one value for each row, not shape {shape}.")
-
-
-def remembered[T](arrange: Callable[[np.ndarray], T]) -> Callable[[np.ndarray], T]:
-    """Keep the last two results on the device: a training loop passes the same rows every round.
-
-    Columns are compared by value, since the caller may have changed one in place.
-    """
-    recent: collections.deque[tuple[np.ndarray, T]] = collections.deque(maxlen=2)
-
-    @functools.wraps(arrange)
-    def recall(column: np.ndarray) -> T:
-        for known, result in list(recent):
-            if _is_same(known, column):
-                return result
-        with jax.ensure_compile_time_eval():
-            result = jax.device_put(arrange(column))
-        recent.appendleft((column.copy(), result))
-        return result
-
-    return recall
-
-
-def _is_same(a: np.ndarray, b: np.ndarray) -> bool:
-    # Bytes, since NaN differs from itself. Of objects they are addresses, which `a` keeps taken.
-    if a.dtype != b.dtype or a.shape != b.shape:
-        return False
-    if a.dtype == object:
-        return a.tobytes() == b.tobytes()
-    return np.array_equal(a.view(np.uint8), np.ascontiguousarray(b).view(np.uint8))
