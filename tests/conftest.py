@@ -8,9 +8,12 @@ from hypothesis import HealthCheck, settings
 
 import jaxobj
 
-# The tests compile hundreds of small programs, which LLVM's optimiser would double the time of.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # for the processes that they start
+# The numerical tests run the code that users run. The others compile hundreds of programs whose
+# arithmetic those have checked, and LLVM's optimiser would double their time.
+OPTIMISED = (
+    "binning contributions cox defaults expectations export kernels losses objectives plug "
+    "prediction splits textbook trees"
+)
 gc.set_threshold(100_000)
 
 settings.register_profile(
@@ -21,6 +24,24 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """So that the setting changes once."""
+    items.sort(key=lambda item: is_optimised(item.path))
+
+
+def is_optimised(path):
+    return path.stem.removeprefix("test_") in OPTIMISED.split()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimiser(request):
+    is_off = not is_optimised(request.path)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(is_off))  # for processes that they start
+    if is_off != jax.config.read("jax_disable_most_optimizations"):
+        jax.config.update("jax_disable_most_optimizations", is_off)
+        jax.clear_caches()  # which do not know the setting
 
 
 @pytest.fixture(params=["numba", "xla"])

@@ -11,7 +11,7 @@ import jaxobj
 from jaxobj.data.schema import Schema
 
 FEATURES, CODES = 5, 15  # the last feature is read as categories, and at some nodes as a number
-SCHEMA = Schema(None, (False,) * FEATURES, (None,) * FEATURES, (0,) * FEATURES)
+SCHEMA = Schema.of_numbers(FEATURES)
 NUMBERS = [-np.inf, -2.5, -1, -0.0, 0.0, 1e-30, 1, 1.5, 2, 3, 14, 15, 1e30, np.inf, np.nan]
 
 

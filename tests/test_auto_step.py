@@ -64,7 +64,7 @@ def pinball(margin, y):
 def test_plain_functions_train_as_well_as_a_built_in_and_never_go_uphill(loss, params):
     model = fit(loss)
     assert model.step == "search"
-    assert held_out(loss, model.predict(X_new)) < 1.03 * held_out(loss, built_in(**params))
+    assert held_out(loss, model.predict(X_new)) < 1.02 * held_out(loss, built_in(**params))
     assert np.all(np.diff(model.history.train) <= 1e-5 * model.history.train[0])
     if loss is pinball:
         assert 0.87 < np.mean(y_new <= model.predict(X_new)) < 0.93
@@ -112,7 +112,7 @@ def test_focal_loss_trains_through_its_negative_curvature():
 def test_a_rare_class_keeps_the_textbook_model():
     labels = y > np.quantile(y, 0.995)
     assert_allclose(
-        fit("logistic", labels).margin(X),
+        fit("logistic", labels, rounds=100).margin(X),
         fit("logistic", labels, step="newton").margin(X),
         atol=1e-5,
     )
@@ -131,6 +131,7 @@ def test_a_loss_that_turns_bad_in_a_later_round():
 def test_quantiles_never_cross_in_whatever_order_they_are_given():
     predicted = fit(losses.quantile.with_params(tau=[0.5, 0.49, 0.9])).predict(X_new)
     assert np.all((predicted[:, 1] <= predicted[:, 0]) & (predicted[:, 0] <= predicted[:, 2]))
+    # A share of these rows, and the level that training's rows gave, each vary by about 0.01.
     assert_allclose(np.mean(y_new[:, None] <= predicted, 0), [0.5, 0.49, 0.9], atol=0.03)
 
 
@@ -182,7 +183,7 @@ def test_safe_derivatives_serve_a_learner_that_cannot_refit():
     for _ in range(100):
         tree = jaxobj.grow_tree(binned, *objective.safe_derivatives(margin, y), max_depth=3)
         margin, predicted = margin + 0.1 * tree.predict(X), predicted + 0.1 * tree.predict(X_new)
-    assert held_out(absolute, predicted) < 1.03 * held_out(absolute, built_in(objective="l1"))
+    assert held_out(absolute, predicted) < 1.02 * held_out(absolute, built_in(objective="l1"))
 
 
 def test_safe_derivatives_of_a_sound_loss_are_the_true_ones(rng):

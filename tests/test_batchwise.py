@@ -109,7 +109,7 @@ def test_a_kink_after_the_rows_have_met_trains():
     model = fit(jaxobj.batchwise(lambda m, y: abs(m[1:] - y[1:]).mean()), BINNED, 1000 * Y)
     ours, rows = (
         abs(x.predict(X_NEW) - 1000 * Y_NEW).mean()
-        for x in (model, fit("absolute", BINNED, 1000 * Y))
+        for x in (model, fit("absolute", BINNED, 1000 * Y, rounds=100))
     )
     assert ours < 1.05 * rows  # its leaves share one curvature, and are not searched one by one
 
@@ -145,7 +145,7 @@ def test_correlation_starts_and_does_as_well_as_squared_error(rng):
     objective = jaxobj.batchwise(correlation)
     leads = []
     for y in Y + 0.3 * rng.normal(size=(8, len(Y))):  # near ties make any one fit a matter of luck
-        model, plain = (fit(loss, BINNED, y) for loss in (objective, "squared_error"))
+        model, plain = (fit(loss, BINNED, y, rounds=100) for loss in (objective, "squared_error"))
         assert np.all(np.diff(model.history.train) <= 0)
         assert_allclose(model.history.train[-1], correlation(model.margin(X), y), rtol=1e-5)
         leads.append(np.diff([correlation(x.margin(X_NEW), Y_NEW) for x in (model, plain)]))
@@ -186,9 +186,9 @@ def test_trees_run_along_a_kink_in_the_shared_values():
         means = jax.ops.segment_sum(margin, y["group"], 2) / jnp.bincount(y["group"], length=2)
         return jnp.mean((margin - y["target"]) ** 2) + 3 * abs(means[1] - means[0])
 
-    plain = np.asarray(fit("squared_error", BINNED, Y).margin(X))
+    plain = np.asarray(fit("squared_error", BINNED, Y, rounds=100).margin(X))
     levelled = plain - np.array([plain[y["group"] == k].mean() for k in (0, 1)])[y["group"]]
-    assert fit(penalised, BINNED, y).history.train[-1] < 1.05 * penalised.loss(
+    assert fit(penalised, BINNED, y).history.train[-1] < 1.02 * penalised.loss(
         levelled + Y.mean(), y
     )
 

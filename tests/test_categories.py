@@ -28,7 +28,7 @@ def error(model, y):
 def test_ids_that_are_noise_cost_nothing():
     y = np.sin(2 * x) + NOISE / 2
     peer = lightgbm.train({"verbose": -1, "num_threads": 1}, lightgbm.Dataset(X[OLD, :1], y[OLD]))
-    assert error(fit(y), y) < 1.03 * np.mean((peer.predict(X[NEW, :1]) - y[NEW]) ** 2)
+    assert error(fit(y), y) < 1.02 * np.mean((peer.predict(X[NEW, :1]) - y[NEW]) ** 2)
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_derivatives_follow_the_partial_likelihood_with_ties_and_weights(case, p
         assert_allclose(cox.loss(margin, y, sample_weight=weight), loss / weight.sum(), rtol=1e-5)
     assert_allclose(g, slope, atol=1e-5)
     assert np.linalg.eigvalsh(np.diag(np.asarray(h)) - hessian).min() > -1e-5
-    assert h.sum() < 1.15 * np.trace(hessian)
+    assert h.sum() < 1.15 * np.trace(hessian)  # it is a bound, and not a loose one
 
 
 def test_the_loss_differentiates_with_traced_times(case):

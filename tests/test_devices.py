@@ -13,7 +13,7 @@ import reference
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxobj
-from jaxobj.data import binning
+from jaxobj.data import codes as encoding
 from jaxobj.kernels import dispatch
 from jaxobj.kernels.gpu import cuda, plain
 from jaxobj.splits.binned import footprint
@@ -100,7 +100,7 @@ def test_an_empty_batch_gives_empty_results():
 
 def test_numpy_rows_go_to_an_accelerator_in_parts_and_stay_there(monkeypatch):
     expected, fetched = jaxobj.bin_features(X, categorical=[4]), []
-    monkeypatch.setattr(binning, "_CELLS_AT_A_TIME", 2500)
+    monkeypatch.setattr(encoding, "_CELLS_AT_A_TIME", 2500)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     monkeypatch.setattr(
         jax, "device_get", lambda x, get=jax.device_get: fetched.append(x) or get(x)

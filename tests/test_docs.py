@@ -93,15 +93,11 @@ def test_imports_point_one_way():
     }
     for stage, below in allowed.items():
         for path in (ROOT / "jaxobj" / stage).rglob("*.py"):
-            imports = [
-                node
-                for node in ast.parse(path.read_text()).body
-                if isinstance(node, ast.ImportFrom)
-            ]
-            used = {
-                node.module.split(".")[1] for node in imports if node.module.startswith("jaxobj.")
-            }
-            assert used & {*allowed, "interop"} <= below | {stage, "_core"}, path
+            nodes = ast.walk(ast.parse(path.read_text()))
+            imports = [x for x in nodes if isinstance(x, ast.ImportFrom)]
+            names = [f"{x.module}.{alias.name}".split(".") for x in imports for alias in x.names]
+            used = {name[1] for name in names if name[0] == "jaxobj"}
+            assert used <= below | {stage, "_core"}, path
 
 
 def test_no_modules_import_each_other_even_lazily():

@@ -128,7 +128,7 @@ def test_sampling_follows_the_key_and_a_warm_start_continues_it():
     whole, again = fit(**options), fit(**options)
     assert jax.tree.all(jax.tree.map(lambda a, b: a.tobytes() == b.tobytes(), whole, again))
     assert not np.allclose(whole.margin(X), fit(**options | {"key": jax.random.key(2)}).margin(X))
-    assert_allclose(whole.trees.cover[:, 0].mean(), 1000, rtol=0.03)
+    assert_allclose(whole.trees.cover[:, 0].mean(), 1000, rtol=0.02)
     assert (
         max(len(set(tree.feature[~tree.is_leaf].tolist())) for tree in jax.device_get(whole.trees))
         == 2

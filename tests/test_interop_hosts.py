@@ -119,7 +119,7 @@ def test_a_kinked_loss_on_large_labels_trains_like_the_built_in(host):
     prices = 1000 * Y
     ours = margin(train(host, pinball, prices, rounds=30))
     theirs = margin(built_in(host, name, prices, rounds=30, **options))
-    assert pinball(ours, prices).mean() < 1.05 * pinball(theirs, prices).mean()
+    assert pinball(ours, prices).mean() < 1.02 * pinball(theirs, prices).mean()
 
 
 def test_a_tiny_loss_still_trains(host):
@@ -162,7 +162,7 @@ def test_each_output_learns_its_own_target(host):
     features = X[:200]
     targets = np.stack([features[:, 0] > 5, 100 - 2.0 * (features[:, 1] > 3)], axis=1)
     model = train(host, "squared_error", targets, features, params={"learning_rate": 0.5})
-    np.testing.assert_allclose(margin(model, features), targets, atol=0.05)
+    np.testing.assert_allclose(margin(model, features), targets, atol=0.05)  # of up to 100
 
 
 def test_several_outputs_from_one_label(host):
@@ -192,7 +192,7 @@ def test_categories_are_learnt_when_the_host_holds_tickets(host, rng):
     y = {"amount": level % 2 + rng.normal(size=ROWS) / 10, "exposure": np.ones(ROWS)}
     params = {"lightgbm": {"min_data_per_group": 1}, "xgboost": {"max_cat_to_onehot": 4}}
     model = train(host, weighted_by_a_column, y, table, params=params.get(host, {}))
-    np.testing.assert_allclose(margin(model, table), level % 2, atol=0.25)
+    np.testing.assert_allclose(margin(model, table), level % 2, atol=0.25)  # each is on its side
 
 
 def test_models_pickle_and_keep_their_intercept(host):

@@ -61,7 +61,7 @@ def test_cut_points_are_recovered(rng):
     y = np.digitize(SIGNAL + rng.logistic(size=ROWS), [-1.5, 0.3, 2])
     model = fit(ordinal, X, y, learn=["cuts"])
     cuts = model.objective.params["cuts"] - model.margin(X).mean() + SIGNAL.mean()
-    assert_allclose(cuts, [-1.5, 0.3, 2], atol=0.12)
+    assert_allclose(cuts, [-1.5, 0.3, 2], atol=0.12)  # sampling alone gives about 0.05
 
 
 def test_a_parameter_that_rescales_the_labels_is_recovered(rng):
@@ -80,7 +80,7 @@ def test_a_linear_term_that_overlaps_the_features_is_recovered_under_vmap(rng):
     truths = np.array([[2, -1], [0, 30]])
     targets = SIGNAL + truths @ z.T + rng.normal(size=(2, ROWS))
     models = jax.vmap(lambda y: fit(linear, X, dict(target=y, z=z), learn=["weights"]))(targets)
-    assert_allclose(models.objective.params["weights"], truths, atol=0.045)
+    assert_allclose(models.objective.params["weights"], truths, atol=0.045)  # three standard errors
     assert np.mean((models[1].margin(X) - SIGNAL).var()) < 0.05
 
 

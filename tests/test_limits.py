@@ -86,7 +86,8 @@ def test_at_lightgbms_defaults_it_is_as_good_as_lightgbm(rng):
 
 def test_rows_are_counted_whatever_their_weight_unless_it_is_zero(kernel):
     weight = np.where(np.arange(400) % 3, 50 * H, 0)
-    model = jaxobj.fit("squared_error", X, Y, sample_weight=weight, min_child_rows=15, rounds=3)
+    options = dict(sample_weight=weight, min_child_rows=15, rounds=3, max_depth=6)
+    model = jaxobj.fit("squared_error", X, Y, **options)
     for values in model.trees.predict(X[weight > 0]):
         assert np.unique(values, return_counts=True)[1].min() in range(15, 18)
 
@@ -132,7 +133,7 @@ def test_each_node_draws_its_own_features_under_vmap():
     keys = jax.random.split(jax.random.key(0), 400)
     drawn = jax.jit(jax.vmap(jax.vmap(features, (0, None)), (None, 0)))(keys, np.array([0.25, 1]))
     assert_array_equal(drawn[1], 0)
-    assert_allclose((drawn[0] == 0).mean(0), 0.25, atol=0.07)
+    assert_allclose((drawn[0] == 0).mean(0), 0.25, atol=0.07)  # three standard errors
     assert drawn[0].max() == 6
     assert abs(np.corrcoef(drawn[0].T)[np.triu_indices(3, 1)]).max() < 0.2
 

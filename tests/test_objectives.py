@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, softmax
@@ -205,3 +206,21 @@ def test_labels_before_the_margin_are_refused(names):
 def test_other_names_are_taken_in_order(names):
     first, second = names.split(", ")
     assert jaxobj.objective(eval(f"lambda {names}: {first} - {second}"))(3.0, 1.0) == 2
+
+
+def test_an_objective_takes_its_parameters_in_a_call_and_in_a_partial():
+    assert jaxobj.losses.huber(0.0, 5.0, delta=2.0) == 8
+    own = jaxobj.objective(functools.partial(jaxobj.losses.tweedie, power=1.25))
+    assert (own.params, own.link) == ({"power": 1.25}, jnp.exp)
+
+
+def test_parameters_may_be_positions_or_a_column_of_a_table():
+    picked = jaxobj.objective(lambda m, y, at=None: (m - y[at].sum()) ** 2).with_params(at=[0, 2])
+    assert picked.loss(np.zeros(1), np.array([[1.0, 10, 2]])) == 9
+    levels = jaxobj.losses.quantile.with_params(tau=pd.Series([0.1, 0.9]))
+    assert_allclose(
+        levels.loss(np.zeros((1, 2)), np.ones(1)),
+        jaxobj.losses.quantile.with_params(tau=[0.1, 0.9]).loss(np.zeros((1, 2)), np.ones(1)),
+    )
+    with pytest.raises(TypeError, match="`link` must be a function"):
+        levels.with_options(link="sigmoid")

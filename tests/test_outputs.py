@@ -174,3 +174,9 @@ def test_the_hessians_diagonal_is_that_of_the_whole(loss, rng):
     _, h = jaxobj.objective(loss, outputs=4).derivatives(margin, y)
     whole = jax.jit(jax.vmap(jax.hessian(loss)))(margin, y)
     assert_allclose(h, np.einsum("nkk->nk", whole), rtol=1e-4, atol=1e-5)
+
+
+def test_a_table_of_labels_gets_a_tree_each_as_a_matrix_does(rng):
+    features, y = rng.normal(size=(2, 60, 2))
+    a, b = (jaxobj.fit("squared_error", features, own, rounds=2) for own in (y, (y[:, 0], y[:, 1])))
+    np.testing.assert_array_equal(a.predict(features), b.predict(features))

@@ -79,7 +79,7 @@ def test_a_new_loss_or_depth_compiles_no_program(compilations):
     def fit(loss, **options):
         return jaxobj.fit(loss, X, y, rounds=5, validation=(X[:100], y[:100]), **options)
 
-    fit("absolute")
+    fit("absolute", max_depth=6)
     compilations.clear()
     model = fit(lambda m, y: jnp.log1p((m - y) ** 2), max_depth=3)
     assert not compilations

@@ -1,5 +1,6 @@
 """Living in a process: `debug_nans`, Ctrl-C, forks, containers, the clock and other jaxlibs."""
 
+import contextlib
 import io
 import os
 import re
@@ -165,7 +166,10 @@ def drawn_bars(monkeypatch, seconds_a_round, first_search):
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(tqdm.std, "time", lambda: now[0])
     monkeypatch.setattr(sys, "stderr", screen)
-    loop.run_rounds(problem, types.SimpleNamespace(rounds=0, together=None), 100, has_bar=True)
+    progress = types.SimpleNamespace(rounds=0, together=None)
+    with contextlib.closing(loop.Bar(True)) as bar:
+        bar.expect(100)
+        loop.Runner(problem, progress, bar).run(progress, 100)
     return screen.getvalue()
 
 

@@ -322,3 +322,9 @@ def test_sharded_rows_are_refused(case):
         lambdarank.loss(jax.device_put(margin, rows), y)
     with pytest.raises(ValueError, match="cannot be sharded"):
         lambdarank.loss(margin, jax.device_put(y, rows))
+
+
+def test_groups_of_numpys_variable_strings_are_read_twice():
+    y = {"label": np.arange(4), "group": np.array([*"aabb"], np.dtypes.StringDType())}
+    first, again = (jaxobj.losses.pairwise_logistic.loss(np.zeros(4), y) for _ in range(2))
+    assert first == again > 0

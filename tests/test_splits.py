@@ -204,3 +204,9 @@ def test_a_trace_returns_nan_and_the_same_error():
     assert np.isnan([split.gain, split.left_weight]).all()
     with pytest.raises(ValueError, match=r"`gradient` .* row 1"):
         split.status.check()
+
+
+def test_a_node_too_large_for_int32_does_not_wrap_round():
+    binned, node = jaxobj.bin_features(np.arange(2.0)[:, None]), np.array([0, 2**32 + 1])
+    with pytest.raises(ValueError, match=r"`node`.*row 1"):
+        jaxobj.best_split(binned, np.ones(2), np.ones(2), node=node, num_nodes=2)

@@ -62,7 +62,7 @@ def test_a_normal_likelihood_beats_a_constant_on_a_small_real_table():
     for fold in range(4):
         is_new = np.arange(len(y)) % 4 == fold
         model = jaxobj.fit("normal", table, y, sample_weight=~is_new)
-        margins = (model.margin(table, rounds=rounds) for rounds in (0, 100))
+        margins = (model.margin(table, rounds=rounds) for rounds in (0, None))
         constant, ours = (losses.normal.loss(m, y, sample_weight=is_new) for m in margins)
         assert ours < constant
         scores.append(cover(model.predict(table[is_new]), y[is_new]))
@@ -76,7 +76,7 @@ def test_a_users_own_likelihood_keeps_its_scale_wherever_that_sits(rng):
         return jnp.log(2 * scale) + abs(y - margin[1]) / scale
 
     y = X[:, 0] + rng.laplace(size=len(X))
-    assert held_out(fit(laplace, y), y) < 1.03 * np.mean(np.log(2) + abs(y - X[:, 0])[NEW])
+    assert held_out(fit(laplace, y), y) < 1.02 * np.mean(np.log(2) + abs(y - X[:, 0])[NEW])
 
 
 def test_a_likelihood_with_a_thin_tail_beats_a_constant_on_few_rows(rng):
@@ -108,12 +108,14 @@ def test_a_mixture_leaves_its_saddle(rng):
         return -jax.nn.logsumexp(shares + norm.logpdf(y, margin[:2], jnp.exp(margin[2:4])))
 
     y = np.where(rng.random(len(X)) < 0.5, 2 + X[:, 0], X[:, 1] - 2) + NOISE / 2
-    ours, picked = (fit(mixture.with_options(start=at), y) for at in (0, [-2, 2, 0, 0, 0]))
+    ours, picked = (
+        fit(mixture.with_options(start=at), y, rounds=100) for at in (0, [-2, 2, 0, 0, 0])
+    )
     assert held_out(ours, y) < 1.02 * held_out(picked, y)
     assert held_out(ours, y) < held_out(fit("normal", y), y) - 0.25
     for unit in (1e-4, 5e4):
-        rescaled = held_out(fit(mixture, unit * y), unit * y) - np.log(unit)
-        assert_allclose(rescaled, held_out(ours, y), rtol=0.03)
+        rescaled = held_out(fit(mixture, unit * y, rounds=100), unit * y) - np.log(unit)
+        assert_allclose(rescaled, held_out(ours, y), rtol=0.02)
 
 
 def test_a_cost_that_levels_off_is_as_good_as_a_thresholded_logistic_model(rng):
@@ -127,7 +129,8 @@ def test_a_cost_that_levels_off_is_as_good_as_a_thresholded_logistic_model(rng):
     for miss in (1.0, 5.0):
         objective = cost.with_params(miss=miss)
         decisions = np.where(probability > 1 / (1 + miss), 99, -99)
-        assert held_out(fit(objective, y), y) < 1.15 * objective.loss(decisions, y[NEW])
+        # The rival knows the probabilities' true form, and its decisions are not smoothed.
+        assert held_out(fit(objective, y, rounds=100), y) < 1.15 * objective.loss(decisions, y[NEW])
 
 
 def test_an_expected_cost_over_actions_starts_where_each_has_a_slope(rng):
@@ -177,7 +180,10 @@ def test_narrow_extreme_noise_on_monthly_intervals(rng, level):
     truth = level + X[:, 0]
     months = np.floor(np.exp(truth + 0.1 * np.log(rng.exponential(size=len(X)))))
     y, objective = np.c_[months, months + 1], losses.aft.with_params(noise="extreme", scale=0.1)
-    assert_allclose(fit(objective, y).history.train[-1], objective.loss(truth, y), atol=0.15)
+    # The trees' steps cost a little beside so narrow a noise, and overfitting gains a little.
+    assert_allclose(
+        fit(objective, y, rounds=100).history.train[-1], objective.loss(truth, y), atol=0.15
+    )
 
 
 def test_extreme_quantiles_cover_better_than_lightgbms():
@@ -242,7 +248,9 @@ def test_a_list_gets_an_intercept_only_if_that_lowers_its_loss():
     y = {"label": 1e4 + 1e3 * (X[:, 0] + NOISE / 3), "group": np.arange(len(X)) // 8}
     model = fit(absolute, y, max_depth=4)
     assert_allclose(model.intercept, np.median(y["label"][OLD]), rtol=1e-3)
-    assert held_out(model, y) < 1.05 * held_out(fit("absolute", y["label"]), y["label"])
+    assert held_out(model, y) < 1.02 * held_out(
+        fit("absolute", y["label"], rounds=100, max_depth=4), y["label"]
+    )
     assert absolute.with_params(centring=1.0).intercept(y) == 0
 
 

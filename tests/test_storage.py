@@ -60,7 +60,7 @@ def test_a_format_1_model_reads_columns_as_it_was_trained_to(tmp_path):
     model.save(tmp_path / "model")
     schema = jaxobj.load(tmp_path / "model").trees.schema
     assert schema == model.trees.schema == with_new_categories(KINDS, schema)
-    assert schema.kinds is None
+    assert set(schema.kinds) == {"unknown"}
     assert_array_equal(match_features(KINDS[:3], schema)[:, 0], [1, 1, 0])
     for table in (KINDS, KINDS.assign(seen=KINDS.seen.dt.as_unit("us").astype("int64"))):
         assert_allclose(model.predict(table), predictions("format-1-kinds"), rtol=1e-6)
@@ -196,3 +196,10 @@ def test_damaged_files_are_refused_or_unharmed(tmp_path, rng):
         except ValueError:
             continue
         assert_array_equal(model.predict(TABLE), expected)
+
+
+def test_a_built_ins_function_in_another_kind_of_loss_is_not_saved_as_the_built_in(tmp_path):
+    loss = jaxobj.pairwise(jaxobj.losses.pairwise_logistic, ndcg=True)
+    tree = jaxobj.grow_tree(np.arange(8.0)[:, None], np.arange(8.0), np.ones(8), max_depth=1)
+    jaxobj.Model.from_trees([tree], objective=loss).save(tmp_path / "model.npz")
+    assert jaxobj.load(tmp_path / "model.npz").objective is None

@@ -56,7 +56,7 @@ FORMS = {
 
 @pytest.fixture(scope="module")
 def model():
-    return jaxobj.fit("squared_error", CLEAN, y, learning_rate=0.5)
+    return jaxobj.fit("squared_error", CLEAN, y, learning_rate=0.5, max_depth=6)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -82,7 +82,7 @@ def test_a_warm_start_learns_new_categories(model):
     labels = y + 7 * (moved.town == "Oslo")
     options, mask = dict(init=model, learning_rate=0.5), CLEAN.columns == "town"
     warm = jaxobj.fit("squared_error", moved, labels, categorical=mask, **options)
-    assert_allclose(warm.predict(moved), labels, atol=0.1)
+    assert_allclose(warm.predict(moved), labels, atol=0.1)  # of a shift of 7
     with pytest.raises(ValueError, match="names 'count', which `init` treats as numbers"):
         jaxobj.fit("squared_error", moved, labels, categorical=~mask, **options)
 

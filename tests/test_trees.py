@@ -185,3 +185,11 @@ def test_a_tree_is_checked_once_unless_it_can_change(monkeypatch):
         changing.predict(X_SMALL)
     monkeypatch.setattr("jaxobj.trees.tree.require_sound", None)
     tree.predict(X_SMALL)
+
+
+def test_an_empty_batch_of_trees_and_a_misspelt_option():
+    binned = jaxobj.bin_features(np.arange(8.0)[:, None])
+    grow = jax.vmap(lambda g: jaxobj.grow_tree(binned, g, np.ones(8), max_depth=1))
+    assert grow(np.zeros((0, 8))).value.shape == (0, 3)
+    with pytest.raises(TypeError, match=r"'max_dept'.*max_depth"):
+        jaxobj.grow_tree(binned, np.ones(8), np.ones(8), max_dept=1)
