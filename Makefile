@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --system-certs --python $(BIN)/python
 GPU_VENV := $(VENV)-gpu-$(JAX)
 
-.PHONY: demo test bench gpu gpu-check ptx loops
+.PHONY: demo test bench league gpu gpu-check ptx loops
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ test: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(SUITES)
+
+league: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.league $(TABLES)
 
 # It uses the environment as it is, since that has the card's build of JAX.
 gpu:

@@ -144,7 +144,13 @@ def cross_validation():
 
         def one(weight, reg_lambda):
             return jaxobj.fit(
-                "logistic", binned, y, rounds=50, sample_weight=weight, reg_lambda=reg_lambda
+                "logistic",
+                binned,
+                y,
+                rounds=50,
+                max_depth=6,
+                sample_weight=weight,
+                reg_lambda=reg_lambda,
             )
 
         return jax.vmap(one)(np.repeat(folds, 8, axis=0), np.tile(lambdas, 5))
@@ -193,7 +199,7 @@ print(json.dumps([time.perf_counter() - started, peak - X.nbytes - y.nbytes]))
 
 def in_new_process(rows, rounds):
     """For each library, the seconds from a raw array to a model, and the bytes beyond the input."""
-    fits = {"ours": f"import jaxobj; jaxobj.fit('logistic', X, y, rounds={rounds})"}
+    fits = {"ours": f"import jaxobj; jaxobj.fit('logistic', X, y, rounds={rounds}, max_depth=6)"}
     if xgboost:
         params = peers.xgboost_params(objective="binary:logistic")
         fits["XGBoost"] = (

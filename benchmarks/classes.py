@@ -1,4 +1,4 @@
-"""Many classes or labels, with every library's defaults at a rate of 0.1."""
+"""Many classes or labels, with every library's default trees at a rate of 0.1."""
 
 import functools
 
@@ -61,7 +61,7 @@ def _compare(name, loss, X, y):
     times = race({"ours": functools.partial(fit, rounds=rounds), best: peers[best]}, repeats=3)
     row(
         name,
-        *(f"{x:.4g}" for x in (path[99], score(fit(shared_trees=True).margin(X_test)))),
+        *(f"{x:.4g}" for x in (path[99], score(fit(rounds=100, shared_trees=True).margin(X_test)))),
         *(f"{x:.4g}" for x in scores.values()),
         rounds if path.min() <= scores[best] else f"{rounds}, to {path.min():.4g} only",
         duration(times["ours"].later),

@@ -13,12 +13,17 @@ xgboost, lightgbm = optional("xgboost"), optional("lightgbm")
 RANKERS = ("lambdarank", "pairwise_logistic", "listwise_softmax")
 # The same trees everywhere: depth 6, 256 bins and a learning rate of 0.1.
 XGBOOST = {"max_depth": 6, "eta": 0.1, "nthread": CORES}
+PAIRS_TO_RANK = 30  # LightGBM's default; XGBoost's is 32, and ours is 10
 LIGHTGBM = {"max_depth": 6, "num_leaves": 64, "num_threads": CORES, "verbose": -1}
 
 
 def xgboost_ranker(X, y):
     data = xgboost.QuantileDMatrix(X, y["label"], qid=y["group"])
-    return functools.partial(xgboost.train, {**XGBOOST, "objective": "rank:ndcg"}, data)
+    return functools.partial(
+        xgboost.train,
+        {**XGBOOST, "objective": "rank:ndcg", "lambdarank_num_pair_per_sample": PAIRS_TO_RANK},
+        data,
+    )
 
 
 def lightgbm_ranker(X, y):
@@ -35,7 +40,7 @@ def xgboost_cox(X, y):
 
 def trainer(loss, X, y):
     binned = jaxobj.bin_features(X)
-    return lambda rounds: jaxobj.fit(loss, binned, y, rounds=rounds, progress=False)
+    return lambda rounds: jaxobj.fit(loss, binned, y, rounds=rounds, max_depth=6, progress=False)
 
 
 def as_numbers(frame):
@@ -55,6 +60,7 @@ def ranking_scores(fold, rounds):
     is_test = y["group"] % 4 == fold
     train, X_test = (X[~is_test], select(y, ~is_test)), X[is_test]
     margins = {f"jaxobj `{name}`": trainer(name, *train)(rounds).margin(X_test) for name in RANKERS}
+    margins["jaxobj `lambdarank`, defaults"] = jaxobj.fit("lambdarank", *train).margin(X_test)
     if lightgbm:
         margins["LightGBM `lambdarank`"] = lightgbm_ranker(*train)(rounds).predict(X_test)
     if xgboost:
@@ -75,6 +81,7 @@ def cox_scores(fold, rounds):
     is_test = np.arange(len(X)) % 4 == fold
     train, X_test = (X[~is_test], select(y, ~is_test)), X[is_test]
     risks = {"jaxobj `cox`": np.asarray(trainer("cox", *train)(rounds).margin(X_test))}
+    risks["jaxobj `cox`, defaults"] = np.asarray(jaxobj.fit("cox", *train).margin(X_test))
     if xgboost:
         risks["XGBoost `survival:cox`"] = xgboost_cox(*train)(rounds).inplace_predict(X_test)
     return {name: concordance(risk, select(y, is_test)) for name, risk in risks.items()}
@@ -112,7 +119,8 @@ def speed(name, loss, X, y, rounds=20, repeats=3):
     peers = {"XGBoost": xgboost and (xgboost_cox if loss == "cox" else xgboost_ranker)}
     peers["LightGBM"] = lightgbm and loss != "cox" and lightgbm_ranker
     trainers = {peer: make(X, y) for peer, make in peers.items() if make}
-    trainers["jaxobj"] = trainer(loss, X, y)
+    own = loss if loss == "cox" else losses.lambdarank.with_params(k=PAIRS_TO_RANK)
+    trainers["jaxobj"] = trainer(own, X, y)
     times = race(
         {who: functools.partial(train, rounds) for who, train in trainers.items()}, repeats
     )
@@ -129,7 +137,3 @@ def main(rows=10**6):
     table(title, "Objective", "jaxobj", "XGBoost", "LightGBM", "Compiling")
     for case in speed_cases(rows):
         speed(*case)
-
-
-if __name__ == "__main__":
-    main()

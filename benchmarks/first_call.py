@@ -33,7 +33,7 @@ def first_fit(**environment):
 
 
 def situations():
-    table("100 rounds on 5,003 × 20", "Situation", "Time")
+    table("Default options on 5,003 × 20", "Situation", "Time")
     X, y = synthetic(5003, 20)
     fit = functools.partial(jaxobj.fit, progress=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -52,8 +52,8 @@ def situations():
         "A new loss": lambda: fit(lambda m, y: (m - y) ** 2 + m**2 / 10, X, y),
         "The same `lambda` again": lambda: fit(lambda m, y: (m - y) ** 2 + m**2 / 10, X, y),
         "Two rows fewer": lambda: fit("squared_error", X[:-2], y[:-2]),
-        "Depth 4": lambda: fit("squared_error", X, y, max_depth=4),
-        "Depth 8": lambda: fit("squared_error", X, y, max_depth=8),
+        "Plain trees of depth 6": lambda: fit("squared_error", X, y, max_depth=6),
+        "Then depth 4": lambda: fit("squared_error", X, y, max_depth=4),
         "The first loss that needs a search": lambda: fit(lambda m, y: abs(m - y), X, y),
         "Another such loss": lambda: fit(lambda m, y: jnp.log1p((m - y) ** 2), X, y),
         "A new loss of two outputs": lambda: fit("normal", X, y),
@@ -66,8 +66,9 @@ def situations():
         times.append(seconds(add))
         model = add()
     row("`fit(init=model, rounds=1)` in a loop", duration(np.median(times)))
-    BoostedRegressor().fit(X, y)
-    estimators = {"ours": BoostedRegressor()}
+    same = dict(max_leaves=31, min_child_rows=20, rounds=100)  # as LightGBM's defaults
+    BoostedRegressor(**same).fit(X, y)
+    estimators = {"ours": BoostedRegressor(**same)}
     if lightgbm:
         estimators["LightGBM"] = lightgbm.LGBMRegressor(verbose=-1, n_jobs=CORES)
     folds = {name: functools.partial(cross_val_score, x, X, y) for name, x in estimators.items()}

@@ -149,7 +149,8 @@ def interfaces(sizes=SIZES):
     xgboost = harness.optional("xgboost")
     for rows in sizes if xgboost else ():
         X, y = datasets.synthetic(rows, FEATURES)
-        ours, theirs = BoostedClassifier(), xgboost.XGBClassifier(learning_rate=0.1, max_depth=6)
+        ours = BoostedClassifier(rounds=100, max_depth=6)
+        theirs = xgboost.XGBClassifier(learning_rate=0.1, max_depth=6)
         for method, arguments in (("fit", (X, y > 0)), ("predict_proba", (X,))):
             calls = (functools.partial(getattr(m, method), *arguments) for m in (ours, theirs))
             compare(f"classifier `{method}`", rows, *calls)

@@ -1,4 +1,4 @@
-"""Held-out loss of plain functions with no options, beside the peers' built-in losses."""
+"""Held-out loss of plain functions, beside the best that any built-in loss of a peer reaches."""
 
 import functools
 import time
@@ -71,21 +71,17 @@ BUILT_IN = {
     "AFT": (aft, "times", "survival:aft", None),
 }
 
-# Losses that no peer has, each beside the nearest that one does.
 CUSTOM = {
-    "Cauchy": (lambda m, y: jnp.log1p(((m - y) / 300) ** 2), "absolute"),
-    "SMAPE": (lambda m, y: 2 * abs(m - y) / (abs(m) + abs(y)), "relative"),
-    "asymmetric cost": (
-        lambda m, y: jnp.where(m < y, 9 * (y - m), (m - y) + (m - y) ** 2 / 1e4),
-        "quantile 0.9",
-    ),
-    "ε-insensitive": (lambda m, y: jnp.maximum(0, abs(m - y) - 200), "absolute"),
-    "capped": (lambda m, y: jnp.minimum(abs(m - y), 1000), "absolute"),
-    "Welsch": (lambda m, y: 1 - jnp.exp(-(((m - y) / 500) ** 2)), "absolute"),
-    "root error": (lambda m, y: jnp.sqrt(abs(m - y) + 1), "absolute"),
-    "power 1.5": (lambda m, y: abs(m - y) ** 1.5, "squared"),
-    "LINEX": (lambda m, y: jnp.exp((m - y) / 2000) - (m - y) / 2000 - 1, "squared"),
-    "lost sale": (lambda m, y: 1 - m / y * jax.nn.sigmoid(30 * (1 - m / y)), "relative"),
+    "Cauchy": lambda m, y: jnp.log1p(((m - y) / 300) ** 2),
+    "SMAPE": lambda m, y: 2 * abs(m - y) / (abs(m) + abs(y)),
+    "asymmetric cost": lambda m, y: jnp.where(m < y, 9 * (y - m), (m - y) + (m - y) ** 2 / 1e4),
+    "ε-insensitive": lambda m, y: jnp.maximum(0, abs(m - y) - 200),
+    "capped": lambda m, y: jnp.minimum(abs(m - y), 1000),
+    "Welsch": lambda m, y: 1 - jnp.exp(-(((m - y) / 500) ** 2)),
+    "root error": lambda m, y: jnp.sqrt(abs(m - y) + 1),
+    "power 1.5": lambda m, y: abs(m - y) ** 1.5,
+    "LINEX": lambda m, y: jnp.exp((m - y) / 2000) - (m - y) / 2000 - 1,
+    "lost sale": lambda m, y: 1 - m / y * jax.nn.sigmoid(30 * (1 - m / y)),
 }
 
 
@@ -134,29 +130,40 @@ def as_options(options, y, kind):
     return options | {"num_class": int(y.max()) + 1} if kind == "classes" else options
 
 
-def peer_margins(name, X, y, X_test):
-    _, kind, for_xgboost, for_lightgbm = BUILT_IN[name]
+# The losses whose margin is the log of a prediction. Another loss's prediction can stand in for it.
+_IN_LOGS = ("Poisson", "gamma", "Tweedie", "AFT")
+
+
+@functools.cache
+def peer_margins(name, kind, data_name):
+    """From each peer that has the built-in `name`, on data whose labels are of a `kind`."""
+    X, y, X_test, _ = held_out(*data_sets(kind)[data_name])
+    *_, for_xgboost, for_lightgbm = BUILT_IN[name]
+    found = {}
     if xgboost and for_xgboost:
-        labels = (
-            dict(label_lower_bound=y[:, 0], label_upper_bound=y[:, 1])
-            if kind == "times"
-            else dict(y=y)
-        )
-        booster = xgboost.train(
-            peers.xgboost_params(**as_options(for_xgboost, y, kind)),
-            peers.xgboost_data(X, **labels),
-            100,
-        )
-        yield "XGBoost", booster.inplace_predict(X_test, predict_type="margin")
+        bounds = kind == "times" and dict(label_lower_bound=y[:, 0], label_upper_bound=y[:, 1])
+        params = peers.xgboost_params(**as_options(for_xgboost, y, kind))
+        booster = xgboost.train(params, peers.xgboost_data(X, **(bounds or dict(y=y))), 100)
+        found["XGBoost"] = booster.inplace_predict(X_test, predict_type="margin")
     if lightgbm and for_lightgbm:
         # LightGBM's own limits on a leaf serve it better here than XGBoost's do.
-        params = dict(max_depth=6, num_leaves=64, learning_rate=0.1, verbose=-1) | as_options(
-            for_lightgbm, y, kind
-        )
-        yield (
-            "LightGBM",
-            lightgbm.train(params, lightgbm.Dataset(X, y), 100).predict(X_test, raw_score=True),
-        )
+        params = dict(max_depth=6, num_leaves=64, learning_rate=0.1, verbose=-1)
+        params |= as_options(for_lightgbm, y, kind)
+        booster = lightgbm.train(params, lightgbm.Dataset(X, y), 100)
+        found["LightGBM"] = booster.predict(X_test, raw_score=True)
+    return found
+
+
+def rival_margins(name, kind, data_name):
+    """Those of every built-in that takes these labels, as margins of the loss `name`."""
+    least = data_sets(kind)[data_name][1].min()
+    takes = {"real": True, "amount": least >= 0, "positive": least > 0}
+    for other, (_, needs, *_) in BUILT_IN.items():
+        if takes.get(needs) if kind in takes else needs == kind:
+            for peer, margin in peer_margins(other, kind, data_name).items():
+                with np.errstate(all="ignore"):
+                    predicted = np.exp(margin) if other in _IN_LOGS else margin
+                    yield f"{peer}'s {other}", np.log(predicted) if name in _IN_LOGS else predicted
 
 
 def mean_loss(loss, margin, y):
@@ -169,46 +176,37 @@ def objective_for(loss, kind, y):
     return jaxobj.objective(loss, outputs=int(y.max()) + 1 if kind == "classes" else None)
 
 
-def compare(label, loss, nearest, data_name, data):
-    X, y, X_test, y_test = held_out(*data)
-    objective = objective_for(loss, BUILT_IN[nearest][1], y)
-    model = jaxobj.fit(objective, X, y, progress=False)
-    ours = mean_loss(loss, model.margin(X_test), y_test)
-    try:
-        newton = jaxobj.fit(objective, X, y, step="newton", progress=False)
-        textbook = f"{mean_loss(loss, newton.margin(X_test), y_test):.4g}"
-    except FloatingPointError:
-        textbook = "diverges"
-    scores = [
-        (mean_loss(loss, margin, y_test), peer)
-        for peer, margin in peer_margins(nearest, X, y, X_test)
-    ]
-    best, peer = min(np.nan_to_num(score, nan=np.inf) for score, _ in scores), min(scores)[1]
-    row(
-        label,
-        data_name,
-        f"{ours:.4g}",
-        model.step,
-        f"{best:.4g} ({peer})",
-        f"{ours / best - 1:+.1%}",
-        textbook,
+def compare(label, loss, kind, data_name):
+    X, y, X_test, y_test = held_out(*data_sets(kind)[data_name])
+    objective = objective_for(loss, kind, y)
+
+    def score(**options):
+        model = jaxobj.fit(objective, X, y, progress=False, **options)
+        return mean_loss(loss, model.margin(X_test), y_test)
+
+    ours = score(rounds=100, max_depth=6)
+    best, rival = min(
+        (np.nan_to_num(mean_loss(loss, margin, y_test), nan=np.inf), rival)
+        for rival, margin in rival_margins(label, kind, data_name)
     )
+    gaps = (f"{own / best - 1:+.1%}" for own in (ours, score()))
+    row(label, data_name, f"{best:.4g} ({rival})", *gaps)
 
 
-COLUMNS = ("Loss", "Data", "Ours", "Step", "Better peer", "Difference", "True Hessian")
+COLUMNS = ("Loss", "Data", "The best built-in", "Ours, with the same trees", "Ours, by default")
 
 
 def built_in():
     table("Losses that a peer has", *COLUMNS)
     for name, (loss, kind, *_) in BUILT_IN.items():
-        for data_name, data in data_sets(kind).items():
-            compare(name, loss, name, data_name, data)
+        for data_name in data_sets(kind):
+            compare(name, loss, kind, data_name)
 
 
 def custom():
-    table("Losses that no peer has, beside the nearest built-in", *COLUMNS)
-    for name, (loss, nearest) in CUSTOM.items():
-        compare(f"{name} ({nearest})", loss, nearest, "diamonds", real("diamonds"))
+    table("Losses that no peer has", *COLUMNS)
+    for name, loss in CUSTOM.items():
+        compare(name, loss, "real", "diamonds")
 
 
 def scales():

@@ -1,11 +1,14 @@
-"""XGBoost and LightGBM, set up to do the same work as `jaxobj.fit`."""
+"""The peers, set up to do the same work as `jaxobj.fit`."""
+
+import functools
 
 import jax
 import numpy as np
 
 from benchmarks.harness import CORES, optional
 
-xgboost, lightgbm = optional("xgboost"), optional("lightgbm")
+xgboost, lightgbm, catboost = map(optional, ("xgboost", "lightgbm", "catboost"))
+ensemble = optional("sklearn.ensemble")
 ON_GPU = jax.default_backend() == "gpu"
 
 XGBOOST_LOSS = {
@@ -14,6 +17,12 @@ XGBOOST_LOSS = {
     "absolute": "reg:absoluteerror",
 }
 LIGHTGBM_LOSS = {"logistic": "binary", "squared_error": "l2", "absolute": "l1"}
+CATBOOST_LOSS = {"logistic": "Logloss", "squared_error": "RMSE", "absolute": "MAE"}
+SKLEARN_LOSS = {
+    "logistic": "log_loss",
+    "squared_error": "squared_error",
+    "absolute": "absolute_error",
+}
 
 
 def xgboost_params(depth=6, **more):
@@ -55,7 +64,34 @@ def trainers(X, y, depth, xgboost_options, lightgbm_options):
     return found
 
 
+def by_catboost(loss, X, y, depth, rounds):
+    """Its trees are symmetric, as its users' are. `X` may be a `Pool` of both."""
+    params = dict(loss_function=CATBOOST_LOSS[loss], depth=depth, learning_rate=0.1)
+    quiet = dict(thread_count=CORES, verbose=0, allow_writing_files=False)
+    return catboost.CatBoost(params | quiet | dict(iterations=rounds)).fit(X, y)
+
+
+def by_sklearn(loss, X, y, depth, rounds):
+    kind = ensemble.HistGradientBoostingRegressor
+    return (ensemble.HistGradientBoostingClassifier if loss == "logistic" else kind)(
+        loss=SKLEARN_LOSS[loss], max_iter=rounds, max_depth=depth, max_leaf_nodes=None,
+        min_samples_leaf=1, l2_regularization=1, early_stopping=False,
+    ).fit(X, y)  # fmt: skip
+
+
+def can_join(X, y):
+    """CatBoost and scikit-learn. The league times them on categories and on several outputs."""
+    return isinstance(X, np.ndarray) and np.ndim(y) == 1 and not ON_GPU
+
+
 def builtin_trainers(loss, X, y, depth=6):
-    return trainers(
+    found = trainers(
         X, y, depth, {"objective": XGBOOST_LOSS[loss]}, {"objective": LIGHTGBM_LOSS[loss]}
     )
+    if catboost and can_join(X, y):
+        pool = catboost.Pool(X, y)
+        pool.quantize()
+        found["CatBoost"] = functools.partial(by_catboost, loss, pool, None, depth)
+    if ensemble and can_join(X, y):  # it bins at each call, which `race_rounds` subtracts
+        found["scikit-learn"] = functools.partial(by_sklearn, loss, X, y, depth)
+    return found

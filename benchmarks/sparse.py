@@ -15,7 +15,9 @@ from benchmarks.datasets import held_out
 from benchmarks.harness import CORES, duration, race, row, table, versus
 from benchmarks.peers import lightgbm
 
-_fit = functools.partial(jaxobj.fit, "logistic", max_leaves=31, min_child_rows=20, progress=False)
+_fit = functools.partial(
+    jaxobj.fit, "logistic", rounds=100, max_leaves=31, min_child_rows=20, progress=False
+)
 
 
 def documents(rows, columns, kind):

@@ -41,6 +41,10 @@ def whole_fit(work, X, y, rounds=100, depth=6, wrap=lambda fit: fit, repeats=2):
         and y.ndim == 1
         and (lambda: lightgbm.train(peers.lightgbm_params(depth), lightgbm.Dataset(X, y), rounds)),
     }
+    if peers.can_join(X, y):
+        same = "squared_error", X, y, depth, rounds
+        others["CatBoost"] = peers.catboost and functools.partial(peers.by_catboost, *same)
+        others["scikit-learn"] = peers.ensemble and functools.partial(peers.by_sklearn, *same)
     report(work, lambda: fit(X, y), others, repeats)
 
 
@@ -78,7 +82,7 @@ def other_calls():
         lambda: jaxobj.bin_features(X),
         {"XGBoost": lambda: peers.xgboost_data(X, y)},
     )
-    model = jaxobj.fit("squared_error", X, y, progress=False)
+    model = jaxobj.fit("squared_error", X, y, rounds=100, max_depth=6, progress=False)
     booster = xgboost.train(peers.xgboost_params(), peers.xgboost_data(X, y), 100)
     with tempfile.TemporaryDirectory() as folder:
         own, other = Path(folder, "model.npz"), Path(folder, "model.ubj")

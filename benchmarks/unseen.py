@@ -73,7 +73,7 @@ def scores(loss, options, name):
     if "spread" in objective.params:
         objective = objective.with_params(spread=float(y[:cut].std()))
     model = jaxobj.fit(objective, X[:cut], y[:cut], progress=False)
-    return [objective.loss(model.margin(X[cut:], rounds=r), y[cut:]) for r in (100, 0)]
+    return [objective.loss(model.margin(X[cut:], rounds=r), y[cut:]) for r in (None, 0)]
 
 
 def main():

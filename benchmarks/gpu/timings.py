@@ -103,7 +103,7 @@ def stages():
     report("`bin_features`", lambda: jaxobj.bin_features(features), lambda: peers.xgboost_data(own))
     report("the same, from NumPy", lambda: jaxobj.bin_features(X), lambda: peers.xgboost_data(X))
     binned = jaxobj.bin_features(features)
-    model = jaxobj.fit(loss, binned, labels, max_depth=depth, progress=False)
+    model = jaxobj.fit(loss, binned, labels, rounds=100, max_depth=depth, progress=False)
     booster = xgboost and theirs("logistic", X, y, depth)(100)
     stumps = xgboost and theirs("logistic", X, y, 1)(1)
     matrix = xgboost and peers.xgboost_data(own, there(y))
@@ -124,7 +124,7 @@ def stages():
     )
     report(
         "a whole fit of 100 rounds",
-        lambda: jaxobj.fit(loss, features, labels, max_depth=depth, progress=False),
+        lambda: jaxobj.fit(loss, features, labels, rounds=100, max_depth=depth, progress=False),
         lambda: theirs("logistic", own, y, depth)(100),
     )
 

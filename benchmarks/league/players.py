@@ -31,12 +31,16 @@ def _predict(task, model, X):
 LOSSES = dict(regression="squared_error", binary="logistic", classes="softmax", counts="poisson")
 
 
-def by_jaxobj(task, train, stop, X, **options):
+def fit_jaxobj(task, train, stop, **options):
     import jaxobj
 
-    if stop:
+    if stop:  # it then has 1,000 rounds too
         options |= dict(validation=stop, patience=PATIENCE)
-    return np.asarray(jaxobj.fit(LOSSES[task], *train, progress=False, **options).predict(X))
+    return jaxobj.fit(LOSSES[task], *train, progress=False, **options)
+
+
+def by_jaxobj(task, train, stop, X, **options):
+    return np.asarray(fit_jaxobj(task, train, stop, **options).predict(X))
 
 
 def by_xgboost(task, train, stop, X):
@@ -84,7 +88,7 @@ def by_catboost(task, train, stop, X):
 
 
 def by_sklearn(task, train, stop, X):
-    from sklearn import ensemble, pipeline, preprocessing
+    from sklearn import ensemble, preprocessing
     from sklearn.compose import make_column_transformer
     from sklearn.model_selection import KFold
 
@@ -99,7 +103,7 @@ def by_sklearn(task, train, stop, X):
         is_numeric = "auto" if _is_class(task) else "continuous"
         encoder = preprocessing.TargetEncoder(target_type=is_numeric, cv=KFold(5))
         encode = make_column_transformer((encoder, wide), remainder="passthrough")
-        encode = pipeline.make_pipeline(encode).set_output(transform="pandas")
+        encode.set_output(transform="pandas")
         tables = [
             encode.fit_transform(*train),
             encode.transform(X),
