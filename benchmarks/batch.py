@@ -44,11 +44,13 @@ def quality():
     tables = {name: real(name) for name in ("concrete", "ames", "visits", "diamonds")}
     for name, data in {"synthetic": synthetic(6000, 8), **tables}.items():
         X, y, X_new, y_new = held_out(*data)
-        margins = [fit(loss, X, y).margin(X_new) for loss in (correlation, "squared_error")]
+        margins = [
+            fit(loss, X, y, rounds=100).margin(X_new) for loss in (correlation, "squared_error")
+        ]
         scores = [np.corrcoef(margin, y_new)[0, 1] for margin in margins]
         top, is_top = (labels > np.quantile(y, 0.85) for labels in (y, y_new))
         for loss in (soft_f1, "logistic"):
-            said = np.asarray(fit(loss, X, top).margin(X_new)) > 0
+            said = np.asarray(fit(loss, X, top, rounds=100).margin(X_new)) > 0
             scores.append(2 * (said & is_top).sum() / (said.sum() + is_top.sum()))
         row(name, *(f"{score:.3f}" for score in scores))
 

@@ -32,7 +32,7 @@ print(f"  leaf weights {split.left_weight:+.3f} and {split.right_weight:+.3f}")
 print(f"  gain {split.gain:.1f}")
 
 is_held_out = np.arange(len(y)) % 4 == 0
-model = jaxobj.fit(costly_miss, X[~is_held_out], y[~is_held_out], max_depth=3, progress=False)
+model = jaxobj.fit(costly_miss, X[~is_held_out], y[~is_held_out], progress=False)
 is_flagged, is_malignant = model.predict(X[is_held_out]) > 0.5, y[is_held_out] == 1
 print(f"\n{model}")
 print(

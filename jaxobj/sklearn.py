@@ -139,7 +139,7 @@ def _with_spare_columns(values: EitherArray, schema: Schema) -> tuple[np.ndarray
 class BoostedRegressor(RegressorMixin, _Boosted):
     """Gradient boosting on any loss; by default, squared error.
 
-    The options are those of `jaxobj.fit`, but for `progress`, with `random_state` for `key`.
+    The options are `jaxobj.fit`'s, but for `init` and `progress`, with `random_state` for `key`.
     `model_` is the fitted `jaxobj.Model`. `y` may be a table of named columns, which folds are
     cut from along with `X`.
     """
@@ -185,7 +185,7 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
 
     The loss sees a class's position in `order_`, and one margin for two classes or else one for
     each. Its link must give probabilities; without a link, the margins are taken to be logits.
-    The options are those of `jaxobj.fit`, but for `progress`, with `random_state` for `key`.
+    The options are `jaxobj.fit`'s, but for `init` and `progress`, with `random_state` for `key`.
 
     `classes_` is sorted, as scikit-learn's scores assume. So is `order_`, except that it follows an
     ordered categorical of three or more classes when the loss is not softmax.

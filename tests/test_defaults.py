@@ -128,9 +128,13 @@ def test_a_table_of_a_few_cells_is_learnt_in_a_few_rounds():
 
 def test_a_batch_gives_each_members_own_model():
     binned, labels = jaxobj.bin_features(X[OLD]), jnp.stack([NOISE[OLD], Y[OLD]])
-    models = jax.vmap(lambda y: fit("squared_error", binned, y))(labels)
+
+    def train(y):  # its own rows score best in the last round
+        return fit("squared_error", binned, y, validation=(binned, y))
+
+    models = jax.vmap(train)(labels)
     for member, y in enumerate(labels):
-        alone = fit("squared_error", binned, y)
+        alone = train(y)
         assert models.best_round[member] == alone.rounds
         assert_allclose(models[member].predict(X[OLD]), alone.predict(X[OLD]), atol=1e-4)
     assert models.best_round[0] < models.best_round[1]
@@ -146,3 +150,12 @@ def test_grad_goes_through_the_blend_and_past_the_trial():
 
         expected = (score(2 + 1e-6) - score(2 - 1e-6)) / 2e-6
         assert_allclose(jax.grad(score)(2.0), expected, rtol=1e-4)
+
+
+def test_the_trial_hides_no_cell_of_a_table_and_splits_no_copies():
+    cell = RNG.integers(0, 7, 1000)
+    labels = (cell % 2 == 1) ^ (RNG.random(1000) < 0.05)
+    model = fit("logistic", cell[:, None], labels)
+    assert_allclose(model.predict(np.arange(7)[:, None]), np.arange(7) % 2, atol=0.1)
+    flags, copies = RNG.random((250, 30)) < 0.5, np.repeat(np.arange(250), 4)
+    assert fit("squared_error", flags[copies], NOISE[copies]).rounds < 100

@@ -64,6 +64,20 @@ def a_model_equals_the_cpus_and_stays_on_the_device():
         assert_allclose(np.asarray(found), _small_fit("absolute", *arrays), atol=1e-3)
 
 
+def the_defaults_do_as_well_as_on_a_cpu():
+    X, y = synthetic(size(20_000, 200), 5)
+
+    def error():  # a tie may fall either way, and then the trees differ
+        model = jaxobj.fit(
+            "squared_error", X[::2], y[::2], **size({}, dict(smooth=True, max_depth=1))
+        )
+        return np.mean((np.asarray(model.predict(X[1::2])) - y[1::2]) ** 2)
+
+    with jax.default_device(jax.devices("cpu")[0]), jaxobj.use_kernel("xla"):
+        expected = error()
+    assert_allclose(error(), expected, rtol=0.01)
+
+
 def a_tree_within_limits_equals_the_cpus():
     X, g = brute.table(size(20_000, 500))
     groups = [[0, 1, 4], [1, 2, 3]]
@@ -108,6 +122,7 @@ def reference():
         many_rows_do_not_swamp_one,
         leaves_hold_their_rows_sums,
         a_model_equals_the_cpus_and_stays_on_the_device,
+        the_defaults_do_as_well_as_on_a_cpu,
         a_tree_within_limits_equals_the_cpus,
         sparse_classes_and_their_contributions_equal_the_cpus,
         a_batch_equals_its_members,
@@ -123,7 +138,7 @@ def determinism():
     table("Five runs of 100 rounds", "Kernel", "Largest difference in a prediction")
     X, y = synthetic(size(10**6, 500), 28)
     y = y + np.random.default_rng(0).standard_t(2, len(y)).astype(np.float32)
-    binned, options = jaxobj.bin_features(X), dict(max_depth=size(6, 1), progress=False)
+    binned, options = jaxobj.bin_features(X), dict(rounds=100, max_depth=size(6, 1), progress=False)
     fit = functools.partial(jaxobj.fit, "absolute", binned, y, **options)
     for kernel in KERNELS:
         runs = np.stack([with_kernel(kernel, fit)().predict(binned) for _ in range(5)])

@@ -1,4 +1,4 @@
-"""Play the tables that are named, or all. `league.json` keeps each one's latest results."""
+"""Play the tables that are named, or all. `league.json` gets this run's raw results."""
 
 import json
 import sys
@@ -10,12 +10,11 @@ from benchmarks.league.tables import TABLES
 
 ROOT = Path(__file__).parents[2]
 kept = ROOT / "league.json"
-results = json.loads(kept.read_text()) if kept.exists() else {}
+results = {}
 for name in sys.argv[1:] or TABLES:
     print(name, file=sys.stderr)
     results[name] = {mode: play(name, stops) for mode, stops in report.MODES.items()}
     kept.write_text(json.dumps(results))
-results = {name: results[name] for name in TABLES if name in results}
 report.standings(results)
 report.by_table(results)
 if len(results) == len(TABLES):

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from benchmarks.harness import race
-from benchmarks.league.players import PLAYERS, ROUNDS, by_jaxobj, fit_jaxobj, held_out_loss
+from benchmarks.league.players import PLAYERS, ROUNDS, held_out_loss
 from benchmarks.league.tables import TABLES, parts, turns
 
 PEERS = tuple(PLAYERS)[1:]
+_COUNTS = np.geomspace(4, ROUNDS, 19).round().astype(int)
 _LONG_SECONDS = 10  # a peer's call that is not worth repeating
 
 
@@ -21,28 +22,32 @@ def _timed(function, *arguments):
     return function(*arguments), time.perf_counter() - started
 
 
-def _rounds_to_reach(goal, task, train, stop, scored):
-    """At a rate of 0.1, or None. The scored rows find them, so this is no way to choose rounds."""
-    tried = 0
-    for most in (64, 256, ROUNDS):
-        model = fit_jaxobj(task, train, stop, rounds=most)
-        for rounds in np.unique(np.geomspace(1, max(1, model.rounds), 80).round().astype(int)):
-            predicted = functools.partial(model.predict, scored.X, rounds=rounds)
-            if rounds > tried and held_out_loss(task, scored.y, predicted()) <= goal:
-                return int(rounds)
-        tried = model.rounds
+def _cut_short(call, is_enough, most):
+    """At the first count of rounds that will do. The scored rows find it, as no user could."""
+    for rounds in _COUNTS[most >= _COUNTS].tolist():
+        if is_enough(call(rounds)):
+            return functools.partial(call, rounds)
     return None
 
 
 def _chase(name, stops, peer, goal):
-    """Our time to the loss that a peer had in the first turn, beside that peer's."""
+    """How many times sooner we reach a peer's loss: than its fit ends, and than it first does."""
     task, (train, stop, scored) = TABLES[name].task, parts(name, 0, stops)
-    if (rounds := _rounds_to_reach(goal, task, train, stop, scored)) is None:
-        return dict(peer=peer, rounds=None, ratio=0)
-    arguments = task, train, stop, scored.X
-    ours = functools.partial(by_jaxobj, *arguments, rounds=rounds)
-    times = race({"ours": ours, peer: functools.partial(PLAYERS[peer], *arguments)}, repeats=3)
-    return dict(peer=peer, rounds=rounds, ratio=times[peer].later / times["ours"].later)
+    ours, theirs = (
+        functools.partial(PLAYERS[x], task, train, stop, scored.X) for x in ("jaxobj", peer)
+    )
+
+    def is_enough(predicted):
+        return held_out_loss(task, scored.y, predicted) <= goal
+
+    if not (ours := _cut_short(ours, is_enough, ROUNDS)):
+        return dict(peer=peer, whole=0, cut=0)
+    cut = _cut_short(theirs, is_enough, ROUNDS if stops else 100)
+    times = race({"ours": ours, "whole": theirs, "cut": cut}, repeats=2)
+    whole, own = times["whole"].later, times["ours"].later
+    return dict(
+        peer=peer, whole=whole / own, cut=min(whole, times["cut"].later if cut else whole) / own
+    )
 
 
 def play(name, stops):

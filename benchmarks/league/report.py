@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.stats import gmean, rankdata
 
-from benchmarks.harness import duration, row, table
+from benchmarks.harness import CORES, duration, row, table
 from benchmarks.league.matches import PEERS
 from benchmarks.league.players import PLAYERS
 from benchmarks.league.tables import SET_ASIDE, TABLES, load
@@ -36,11 +36,13 @@ def standings(results):
         for call in ("first", "later"):
             times = gmean(_matrix([own[mode] for own in results.values()], call))
             row(mode, call, *map(duration, times))
-    table("Reaching the fastest peer's loss", "Mode", "Median", "At least 2×", "Below 1×", "Never")
+    columns = "Mode", "Against", "Median", "At least 2×", "Below 1×", "Never"
+    table("Reaching the fastest peer's loss", *columns)
     for mode in MODES:
-        ratios = np.array([own[mode]["chase"]["ratio"] for own in results.values()])
-        counts = ratios >= 2, (ratios > 0) & (ratios < 1), ratios == 0
-        row(mode, f"{np.median(ratios):.2f}×", *map(np.sum, counts))
+        for key, words in (("whole", "its whole fit"), ("cut", "its fit cut short too")):
+            ratios = np.array([own[mode]["chase"][key] for own in results.values()])
+            counts = ratios >= 2, (ratios > 0) & (ratios < 1), ratios == 0
+            row(mode, words, f"{np.median(ratios):.2f}×", *map(np.sum, counts))
 
 
 def _cells(match):
@@ -49,7 +51,7 @@ def _cells(match):
         f"{match['loss']['jaxobj']:.4g}",
         f"{_gap(match):+.1%} ({best})",
         duration(match["later"]["jaxobj"]),
-        f"{chase['ratio']:.1f}×" if chase["rounds"] else "never",
+        f"{chase['whole']:.1f}×" if chase["whole"] else "never",
     )
 
 
@@ -69,9 +71,14 @@ def chart(results, path):
     losses, later, first = (_matrix(matches, what) for what in ("loss", "later", "first"))
     excess = 100 * (losses / losses.min(1, keepdims=True) - 1)
     places = np.arange(len(PLAYERS)) + np.linspace(-0.25, 0.25, len(matches))[:, None]
+    is_aside = np.isin(list(results), SET_ASIDE)
     figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
     for ax, values in ((left, excess), (right, later)):
-        ax.scatter(values, places, s=12, alpha=0.6, clip_on=False, label="A table")
+        for rows, color, label in (
+            (~is_aside, "silver", "Tuned on"),
+            (is_aside, "C0", "Set aside"),
+        ):
+            ax.scatter(values[rows], places[rows], s=12, c=color, clip_on=False, label=label)
         middle = np.median(values, axis=0)
         ax.scatter(middle, range(len(PLAYERS)), marker="|", s=500, c="black", label="Median")
         ax.spines[["top", "right"]].set_visible(False)
@@ -86,5 +93,5 @@ def chart(results, path):
     figure.legend(
         *right.get_legend_handles_labels(), loc="outside right", markerscale=0.8, frameon=False
     )
-    figure.suptitle(f"{len(matches)} real tables, default options, 2 CPU cores")
+    figure.suptitle(f"{len(matches)} real tables, default options, {CORES} CPU cores")
     figure.savefig(path, dpi=110)

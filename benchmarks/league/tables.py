@@ -14,7 +14,7 @@ class Table(NamedTuple):
     task: str
     source: str  # an R package and its item, or `keel` and one of its sets
     target: str
-    dropped: str = ""  # ids, free text, and columns that leak the target
+    dropped: str = ""  # rows' ids, and columns that leak the target; job titles and the like stay
     coded: str = ""  # categories that are stored as numbers
 
 

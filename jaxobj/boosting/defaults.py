@@ -29,6 +29,7 @@ class Pace(NamedTuple):
     rounds: int  # the most, if there is a trial
     rate: LearningRate
     has_trial: bool
+    likely_rounds: int  # that there must be memory for, before more is known
 
 
 def _rising_rate(count: Array) -> Array:
@@ -37,14 +38,20 @@ def _rising_rate(count: Array) -> Array:
 
 
 def chosen_pace(
-    rounds: int | None, rate: LearningRate | None, *, may_choose: bool, has_patience: bool
+    rounds: int | None,
+    rate: LearningRate | None,
+    *,
+    may_choose: bool,
+    has_patience: bool,
+    is_rowwise: bool,
 ) -> Pace:
     if may_choose and rounds is None and rate is None:
         if has_patience:
-            return Pace(_PATIENT_ROUNDS, _rising_rate, False)
-        return Pace(MOST_ROUNDS, _RATE, True)
+            return Pace(_PATIENT_ROUNDS, _rising_rate, False, _ROUNDS)
+        if is_rowwise:  # other rows cannot be held out one by one
+            return Pace(MOST_ROUNDS, _RATE, True, _ROUNDS)
     rounds = _ROUNDS if rounds is None else whole_number(rounds, "rounds", 0, MAX_ROUNDS)
-    return Pace(rounds, _RATE if rate is None else rate, False)
+    return Pace(rounds, _RATE if rate is None else rate, False, rounds)
 
 
 class Trees(NamedTuple):

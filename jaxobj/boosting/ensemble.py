@@ -36,7 +36,7 @@ class History:
 
     train: Array  # the mean loss
     validation: Array | None  # the metric, or the mean loss
-    step: Array  # 0: Newton; 1: Newton, with uphill leaves refitted; 2: every leaf refitted
+    step: Array  # 0: Newton's; 1: the true curvature, with leaves searched; 2: a secant
     metrics: dict[str, Array] = dataclasses.field(default_factory=OrderedDict)  # if several
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from typing import Concatenate, NamedTuple, Unpack
 
@@ -99,9 +100,13 @@ def _read(
     **growth: Unpack[GrowthKeywords],
 ) -> _Request:
     loss, given = as_loss(objective), read_growth(growth, fit)
-    may_choose &= step == "auto" and loss.is_rowwise and init is None
-    rounds, rate, has_trial = chosen_pace(
-        rounds, learning_rate, may_choose=may_choose, has_patience=patience is not None
+    may_choose &= step == "auto" and init is None
+    rounds, rate, has_trial, likely_rounds = chosen_pace(
+        rounds,
+        learning_rate,
+        may_choose=may_choose,
+        has_patience=patience is not None,
+        is_rowwise=loss.is_rowwise,
     )
     if step not in ("auto", "newton"):
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
@@ -150,7 +155,8 @@ def _read(
         is_smooth=chosen.are_smooth,
         to_rank=columns_to_rank(data, rows, chosen.are_smooth) if step == "auto" else (),
     )
-    _require_room(problem, channels, rounds)
+    _require_room_for_trees(problem, rounds if is_tracing() else likely_rounds)
+    _require_room_for_rows(problem, channels)
     return _Request(problem, rounds, has_trial, init, values, data.schema, progress)
 
 
@@ -182,15 +188,16 @@ def fit(request: _Request) -> Model:
 
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
     - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them or, with
-      `patience`, the rate rises over up to 1,000 rounds. Otherwise None is 100, or 0.1. A rate may
-      also be one for each output, or a schedule such as Optax's.
+      `patience`, the rate rises over up to 1,000 rounds. Otherwise None is 100, or 0.1, as it is
+      with `init` or `step="newton"`. A loss that couples rows has no trial. A rate may also be one
+      for each output, or a schedule such as Optax's.
     - `smooth`: half of the rows choose each tree's splits, and leaves lean on their ancestors.
-      If None, it is on unless you give `max_depth` or `max_leaves`.
+      If None, it is on unless you give `max_depth`, `max_leaves` or `step="newton"`.
     - `max_depth`: if None, 7 for smooth trees and 6 for others. With `max_leaves`, trees grow best
       first, and None sets no limit.
     - `shared_trees`: whether one tree serves all the outputs. If None, classes and columns of
       labels get a tree each, unless the Hessian is full.
-    - `reg_lambda`, `min_child_weight`: 1 if None, or 0.3 and 0.001 in smooth trees for classes.
+    - `reg_lambda`, `min_child_weight`: 1 if None; 0.3 and 0.001 with a smooth tree for each class.
     - `step`: `"auto"` trains any loss; `"newton"` is the textbook step and nothing else.
     - `subsample`, `colsample`: the share of rows and of features drawn for each tree, from `key`.
       `colsample_node` is the share of those features drawn for each node.
@@ -227,6 +234,7 @@ def _run_known(run: Run, request: _Request) -> tuple[Progress, Records]:
     with contextlib.closing(Bar(request.has_bar and jax.process_index() == 0)) as bar:
         if request.has_trial:
             rounds = chosen_rounds(problem, run.progress, bar)
+            _require_room_for_trees(problem, rounds)
             problem = paced_for(problem, rounds)
         bar.expect(rounds)
         progress, parts = Runner(problem, run.progress, bar).run(run.progress, rounds)
@@ -323,16 +331,20 @@ def _read_patience(patience: ArrayLike) -> Array:
     return scalar(patience, "patience")
 
 
-def _require_room(problem: Problem, channels: Channels, rounds: int) -> None:
-    data, devices = problem.data, problem.data.shards.size if problem.data.shards else 1
+def _require_room_for_trees(problem: Problem, rounds: int) -> None:
+    data = problem.data
     set_bytes = -(-data.bins // 8) * bool(data.is_categorical.any())
-    node_bytes = (22 + set_bytes) * problem.trees_in_a_round + 4 * channels.outputs
+    node_bytes = (22 + set_bytes) * problem.trees_in_a_round + 4 * math.prod(problem.shape)
     sizes = problem.limits.sizes
     require_memory(
         2 * rounds * sizes.nodes * node_bytes,
         f"{rounds} trees of {sizes.leaves} leaves",
         f"Lower `rounds` or `{'max_leaves' if sizes.is_best_first else 'max_depth'}`.",
     )
+
+
+def _require_room_for_rows(problem: Problem, channels: Channels) -> None:
+    data, devices = problem.data, problem.data.shards.size if problem.data.shards else 1
     copies = 8 * data.shape[1] * bool(problem.to_rank)  # of each row, with ranks and as floats
     learnt = sum(x.size for x in problem.learnt.values())
     row_bytes = len(data) * (12 * (channels.size + learnt) + copies) / devices

@@ -254,11 +254,10 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         )
     ).all()
     status = first_fault(progress.status, flag(Fault.DIVERGED, ~was_stopped & ~is_finite, rounds))
-    is_last = problem.last_round is not None and rounds >= problem.last_round
     progress = dataclasses.replace(
         progress,
         rounds=rounds,
-        is_stopped=was_stopped | is_last | ~status.ok,
+        is_stopped=was_stopped | ~status.ok,
         status=status,
     )
     scores: list[Array] = []
@@ -266,6 +265,9 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         progress = dataclasses.replace(progress, best_round=rounds)
     else:
         progress, scores = _validate(problem, problem.validation, progress, tree)
+    if problem.last_round is not None:
+        is_over = progress.is_stopped | (rounds >= problem.last_round)
+        progress = dataclasses.replace(progress, is_stopped=is_over)
     loss, *scores = (jnp.where(was_stopped, jnp.nan, x) for x in (loss, *scores))
     named = OrderedDict(
         zip(problem.validation.names if problem.validation else (), scores, strict=False)

@@ -20,8 +20,7 @@ from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
-from jaxobj.steps.marks import FIFTH, for_holding_out
-from jaxobj.steps.smoothing import marks_of
+from jaxobj.steps.marks import fifths
 from jaxobj.steps.units import count_of
 
 _TRIAL_RATE = 0.3
@@ -57,7 +56,7 @@ def _without_a_fifth(
     """The rows that train and their losses, the others, and the standing at first."""
     rows, losses = problem.rows, progress.position.losses
     # The first fifth may be held back already.
-    is_held = for_holding_out(rows, marks_of(problem.data)) // FIFTH == 1
+    is_held = fifths(rows, problem.data) == 1
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
     score = jnp.zeros((), losses.dtype)
@@ -124,4 +123,5 @@ def traced_rounds(problem: Problem, progress: Progress) -> Array:
 
 def paced_for(problem: Problem, rounds: Array | int) -> Problem:
     """With the rate that goes with the chosen `rounds`."""
-    return _at_rate(problem, rounds / _ROUNDS_AT_RATE_ONE)
+    rates = np.arange(MOST_ROUNDS + 1) / _ROUNDS_AT_RATE_ONE  # a trace would divide in float32
+    return _at_rate(problem, (jnp.asarray(rates) if isinstance(rounds, Array) else rates)[rounds])

@@ -179,15 +179,13 @@ class BinnedData:
         )
         return dataclasses.replace(codes, values=values, absent=absent)
 
-    def row_sums(self, function: Callable[[Array], Array], is_read: np.ndarray) -> Array:
-        """Of a function of each code in some of the features, in its own dtype."""
+    def row_sums(self, function: Callable[[Array], Array], factors: Array) -> Array:
+        """Of a function of each code times its feature's factor, in their dtype."""
         if not isinstance(self.stored, SparseCodes):
-            terms = function(self.codes) * is_read[None]
+            terms = function(self.codes) * factors[None]
             return terms.sum(1, terms.dtype)
-        codes, usual = self.stored.by_row, function(self.stored.by_row.absent) * is_read
-        changes = (
-            function(codes.values) * jnp.asarray(is_read)[codes.columns] - usual[codes.columns]
-        )
+        codes, usual = self.stored.by_row, function(self.stored.by_row.absent) * factors
+        changes = function(codes.values) * factors[codes.columns] - usual[codes.columns]
         return usual.sum(dtype=usual.dtype) + jax.ops.segment_sum(changes, codes.rows(), len(self))
 
 

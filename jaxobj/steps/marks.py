@@ -12,9 +12,10 @@ from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
 
-FIFTH = np.uint32(2**32 // 5)  # of all marks
+_FEW_COPIES = 10  # that are never common, however small the table
+_FIFTH = np.uint32(2**32 // 5)  # of all marks
 BUCKETS = 4096
-_COMMON = 0.005  # of the rows: with labels that common, holding some back would bias the rest
+_COMMON = 0.005  # of the rows: with values that common, holding some back would bias the rest
 
 
 def bucket_of(marks: Array) -> Array:
@@ -56,27 +57,25 @@ def held_back_blindly(rows: Rows) -> Array:
     """Which rows, with no sight of their features. Copies stay together if labels tell them."""
     counts, labels = _counts(rows), _by_label(rows)
     are_distinct = _copies(labels, counts) < _COMMON * counts.sum()
-    return jnp.where(are_distinct, labels, _by_place(rows)) < FIFTH
+    return jnp.where(are_distinct, labels, _by_place(rows)) < _FIFTH
 
 
-def by_features(data: BinnedData, is_read: np.ndarray) -> Array:
-    """A hash of each row's bins. The order of the columns and constant ones play no part."""
+def by_features(data: BinnedData) -> Array:
+    """A hash of each row's bins, to which constant columns at the end add nothing."""
     lowest = _mark(jnp.ones((), jnp.uint32))
-    return mixed(data.row_sums(lambda codes: _mark(codes) - lowest, is_read))
+    salts = mixed(jnp.arange(1, data.shape[1] + 1, dtype=jnp.uint32)) | 1
+    marks = mixed(data.row_sums(lambda codes: _mark(codes) - lowest, salts))
+    return with_rows_on(data.shards, marks)
 
 
-def for_holding_out(rows: Rows, features: Array) -> Array:
-    """The marks of the `features`, unless the same ones recur with other labels.
+def fifths(rows: Rows, data: BinnedData) -> Array:
+    """Each row's, by its features, unless the same ones are common or recur with other labels.
 
-    That would hide whole cells of the table, so then the marks are of the rows' places.
+    That would hide whole cells of the table, so then it is by the rows' places.
     """
-    counts, labels = _counts(rows), _by_label(rows)
+    counts, labels, features = _counts(rows), _by_label(rows), by_features(data)
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2
-    return with_rows_on(rows.shards, jnp.where(are_copies, features, _by_place(rows)))
-
-
-def held_back(rows: Rows, data: BinnedData) -> Array:
-    """The first fifth."""
-    return for_holding_out(rows, by_features(data, np.ones(data.shape[1], bool))) < FIFTH
+    are_copies &= alike < jnp.maximum(_COMMON * counts.sum(), _FEW_COPIES)
+    return with_rows_on(rows.shards, jnp.where(are_copies, features, _by_place(rows)) // _FIFTH)

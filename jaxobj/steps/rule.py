@@ -18,7 +18,7 @@ from jaxobj.steps.held_back import confirmed
 from jaxobj.steps.leaves import Leaves, LeavesByOutput, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
-from jaxobj.steps.marks import held_back
+from jaxobj.steps.marks import fifths
 from jaxobj.trees.tree import Tree
 
 STEPS = ("newton", "guarded", "search")  # what `History.step` counts through
@@ -41,7 +41,10 @@ class Plan(NamedTuple):
         is_held, holds_back = jnp.zeros(len(rows), bool), look.has_scale | learns
         if earlier is not None and earlier.is_held is not None:
             is_held = earlier.is_held & holds_back
-        choose = functools.partial(held_back, lax.stop_gradient(rows), data)
+
+        def choose() -> Array:
+            return fifths(lax.stop_gradient(rows), data) == 0
+
         return cls(look, index, only_if(holds_back & ~is_held.any(), choose, is_held), holds_back)
 
     def rescaled(self, at: "Round") -> "Plan":

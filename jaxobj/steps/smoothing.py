@@ -29,11 +29,6 @@ _HALF_COUNT = 2.5  # times the root of the rows: a split of so many counts for h
 _COMMON = 1 / 50  # of the weight: without rows this alike, a tree would miss a part of the table
 
 
-def marks_of(data: BinnedData) -> Array:
-    """Categories are left out, since their codes follow a table's dtypes."""
-    return with_rows_on(data.shards, by_features(data, ~data.is_categorical))
-
-
 class Smoothing(NamedTuple):
     marks: Array
     is_common: Array
@@ -41,7 +36,7 @@ class Smoothing(NamedTuple):
 
     @classmethod
     def of(cls, data: BinnedData, rows: Rows) -> "Smoothing":
-        marks, weight = marks_of(data), lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
+        marks, weight = by_features(data), lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
         filled = leaf_sums(weight, bucket_of(marks), BUCKETS, rows.shards)[:, 0]
         is_common = (filled > _COMMON * filled.sum())[bucket_of(marks)]
         share = _HALF_COUNT * lax.rsqrt(count_of(rows))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import sparse
 
 import jaxobj
 
@@ -92,9 +93,8 @@ def test_a_larger_batch_fills_4_gib_and_no_more(name, batch, options, least):
 @pytest.mark.slow
 def test_grad_of_a_batch_of_fits():
     def loss(reg_lambda, X, y):
-        return jaxobj.fit("squared_error", X, y, max_depth=1, reg_lambda=reg_lambda).history.train[
-            -1
-        ]
+        options = dict(rounds=100, max_depth=1, reg_lambda=reg_lambda)
+        return jaxobj.fit("squared_error", X, y, **options).history.train[-1]
 
     slopes = jax.vmap(jax.grad(loss), (0, None, None))
     program = h100.compiled(slopes, floats(3), binned(10**5, 20), floats(10**5))
@@ -111,6 +111,26 @@ def test_predict_takes_a_few_kernels_for_a_thousand_trees(name, kernels, memory)
         program = h100.compiled(lambda model, X: model.predict(X), model, floats(10**6, 100))
     assert launches(program) <= kernels
     assert temporary(program) <= memory * MIB
+
+
+@pytest.mark.slow
+def test_sparse_rows_train_and_predict_without_being_made_dense():
+    X = jaxobj.bin_features(sparse.random_array((20_000, 5000), density=0.002, rng=0).ceil())
+
+    def margins(X, y):
+        return jaxobj.fit("logistic", X, y, rounds=2, max_leaves=4, step="newton").margin(X)
+
+    program = h100.compiled(margins, X, floats(20_000))
+    assert temporary(program) < X.shape[0] * X.shape[1] / 4
+
+
+@pytest.mark.slow
+def test_the_default_fit_with_its_trial():
+    program = h100.compiled(
+        lambda X, y: jaxobj.fit("squared_error", X, y), binned(10**6, 28), floats(10**6)
+    )
+    assert "sum_bins" in program.as_text()
+    assert temporary(program) <= 256 * MIB
 
 
 def test_sharded_rows_exchange_whole_numbers():
