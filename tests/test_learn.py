@@ -64,6 +64,7 @@ def test_cut_points_are_recovered(rng):
     assert_allclose(cuts, [-1.5, 0.3, 2], atol=0.12)  # sampling alone gives about 0.05
 
 
+@pytest.mark.slow
 def test_a_parameter_that_rescales_the_labels_is_recovered(rng):
     def box_cox(margin, y, *, power=1.0, log_scale=0.0):
         error = ((y**power - 1) / power - margin) * jnp.exp(-log_scale)

@@ -101,6 +101,7 @@ def test_mostly_zero_amounts_are_fitted_better_than_by_lightgbm_in_any_currency(
     assert_allclose(held_out(fit("tweedie", 1e4 * y), 1e4 * y), 100 * ours, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_a_mixture_leaves_its_saddle(rng):
     @jaxobj.objective(outputs=5)
     def mixture(margin, y):
@@ -133,6 +134,7 @@ def test_a_cost_that_levels_off_is_as_good_as_a_thresholded_logistic_model(rng):
         assert held_out(fit(objective, y, rounds=100), y) < 1.15 * objective.loss(decisions, y[NEW])
 
 
+@pytest.mark.slow
 def test_an_expected_cost_over_actions_starts_where_each_has_a_slope(rng):
     objective = jaxobj.objective(lambda m, y: jax.nn.softmax(m) @ y, outputs=3)
     classes = (2 * (X[:, :3] - [0, 0, 1]) + rng.gumbel(size=(len(X), 3))).argmax(1)
