@@ -14,7 +14,6 @@ SUITES = (
     "first_call",
     "losses",
     "unseen",
-    "categories",
     "classes",
     "sparse",
     "interop",
