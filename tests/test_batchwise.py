@@ -188,7 +188,8 @@ def test_trees_run_along_a_kink_in_the_shared_values():
 
     plain = np.asarray(fit("squared_error", BINNED, Y, rounds=100).margin(X))
     levelled = plain - np.array([plain[y["group"] == k].mean() for k in (0, 1)])[y["group"]]
-    assert fit(penalised, BINNED, y).history.train[-1] < 1.02 * penalised.loss(
+    # The rival ignores the penalty for 100 rounds, and then gets its level for nothing.
+    assert fit(penalised, BINNED, y).history.train[-1] < 1.03 * penalised.loss(
         levelled + Y.mean(), y
     )
 

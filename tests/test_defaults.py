@@ -59,8 +59,8 @@ def test_the_trial_stops_on_noise_and_goes_on_with_a_clean_signal():
 def test_a_rate_or_a_count_of_rounds_needs_no_trial_and_a_size_gives_plain_trees():
     assert fit("squared_error", X[OLD], Y[OLD], learning_rate=0.05).rounds == 100
     plain, textbook = (
-        fit("squared_error", X[OLD], Y[OLD], rounds=5, **own).predict(X)
-        for own in (dict(max_depth=6), dict(smooth=False))
+        fit("squared_error", X[OLD], Y[OLD], **own).predict(X)
+        for own in (dict(max_depth=6), dict(smooth=False, rounds=100, learning_rate=0.1))
     )
     assert_array_equal(plain, textbook)
     with pytest.raises(TypeError, match="`smooth` must be True, False or None"):

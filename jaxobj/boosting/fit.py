@@ -100,14 +100,6 @@ def _read(
     **growth: Unpack[GrowthKeywords],
 ) -> _Request:
     loss, given = as_loss(objective), read_growth(growth, fit)
-    may_choose &= step == "auto" and init is None
-    rounds, rate, has_trial, likely_rounds = chosen_pace(
-        rounds,
-        learning_rate,
-        may_choose=may_choose,
-        has_patience=patience is not None,
-        is_rowwise=loss.is_rowwise,
-    )
     if step not in ("auto", "newton"):
         raise ValueError(f"`step` must be 'auto' or 'newton', not {step!r}.")
     if validation is None and (metric is not None or patience is not None):
@@ -127,6 +119,14 @@ def _read(
         loss, rows, shape, given, init, is_auto=step == "auto", shared_trees=shared_trees,
         smooth=smooth, reg_lambda=reg_lambda, min_child_weight=min_child_weight,
     )  # fmt: skip
+    may_choose &= chosen.are_smooth and step == "auto" and init is None
+    rounds, rate, has_trial, likely_rounds = chosen_pace(
+        rounds,
+        learning_rate,
+        may_choose=may_choose,
+        has_patience=patience is not None,
+        is_rowwise=loss.is_rowwise,
+    )
     channels = Channels(int(np.prod(shape)), loss.hessian == "full" and shape != ())
     held_out = None
     if validation is not None:
@@ -189,8 +189,8 @@ def fit(request: _Request) -> Model:
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
     - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them or, with
       `patience`, the rate rises over up to 1,000 rounds. Otherwise None is 100, or 0.1, as it is
-      with `init` or `step="newton"`. A loss that couples rows has no trial. A rate may also be one
-      for each output, or a schedule such as Optax's.
+      with plain trees or `init`. A loss that couples rows has no trial. A rate may also be one for
+      each output, or a schedule such as Optax's.
     - `smooth`: half of the rows choose each tree's splits, and leaves lean on their ancestors.
       If None, it is on unless you give `max_depth`, `max_leaves` or `step="newton"`.
     - `max_depth`: if None, 7 for smooth trees and 6 for others. With `max_leaves`, trees grow best
