@@ -141,6 +141,7 @@ def test_a_sum_at_any_scale_trains_as_the_rows_do():
         assert_allclose(found, rows.history.validation, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_correlation_starts_and_does_as_well_as_squared_error(rng):
     objective = jaxobj.batchwise(correlation)
     leads = []

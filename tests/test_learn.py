@@ -45,6 +45,7 @@ def test_a_size_is_recovered_kept_at_the_best_round_and_saved(rng, tmp_path):
     assert_array_equal(loaded.predict(X), model.predict(X))
 
 
+@pytest.mark.slow
 def test_degrees_of_freedom_are_recovered(rng):
     def student(margin, y, *, df=10):
         return jaxobj.losses.student_t.with_params(df=df)(jnp.stack([margin, 0.0]), y)

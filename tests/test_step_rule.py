@@ -79,6 +79,7 @@ def test_a_users_own_likelihood_keeps_its_scale_wherever_that_sits(rng):
     assert held_out(fit(laplace, y), y) < 1.02 * np.mean(np.log(2) + abs(y - X[:, 0])[NEW])
 
 
+@pytest.mark.slow
 def test_a_likelihood_with_a_thin_tail_beats_a_constant_on_few_rows(rng):
     @jaxobj.objective(outputs=2)
     def weibull(margin, y):
