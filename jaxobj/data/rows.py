@@ -89,10 +89,13 @@ class Rows:
         total = self.total(self.weight)
         return jnp.where(total > 0, total, 1)
 
+    def counts(self) -> Array:
+        """1 for each row of positive weight, and 0 for the others."""
+        return (self.weighted(jnp.ones(len(self))) > 0).astype(jnp.int32)
+
     def places(self) -> Array:
         """Each row's position among those that count, from 1."""
-        counts = (self.weighted(jnp.ones(len(self))) > 0).astype(jnp.int32)
-        return on_kernel(_running_total, counts, shards=self.shards, in_rows=0, out_rows=0)
+        return on_kernel(_running_total, self.counts(), shards=self.shards, in_rows=0, out_rows=0)
 
     def sample_index(self, size: int = SAMPLE_SIZE) -> Array:
         """Rows that stand for all of them. Each is drawn as often as its weight says."""

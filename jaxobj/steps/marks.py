@@ -37,10 +37,6 @@ def _copies(marks: Array, counts: Array) -> Array:
     return filled.var() / filled.mean()
 
 
-def _counts(rows: Rows) -> Array:
-    return (rows.weighted(jnp.ones(len(rows))) > 0).astype(jnp.int32)
-
-
 def _by_place(rows: Rows) -> Array:
     return rows.places().astype(jnp.uint32) * GOLDEN
 
@@ -55,7 +51,7 @@ def _by_label(rows: Rows) -> Array:
 
 def held_back_blindly(rows: Rows) -> Array:
     """Which rows, with no sight of their features. Copies stay together if labels tell them."""
-    counts, labels = _counts(rows), _by_label(rows)
+    counts, labels = rows.counts(), _by_label(rows)
     are_distinct = _copies(labels, counts) < _COMMON * counts.sum()
     return jnp.where(are_distinct, labels, _by_place(rows)) < _FIFTH
 
@@ -73,7 +69,7 @@ def fifths(rows: Rows, data: BinnedData) -> Array:
 
     That would hide whole cells of the table, so then it is by the rows' places.
     """
-    counts, labels, features = _counts(rows), _by_label(rows), by_features(data)
+    counts, labels, features = rows.counts(), _by_label(rows), by_features(data)
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2

@@ -7,7 +7,6 @@ one depth serves both noisy tables and clean ones.
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,14 +14,14 @@ from jaxobj._core.arrays import GOLDEN, along_rows, mixed
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on
-from jaxobj.splits.newton import Regularizers, cover, leaf_weight
+from jaxobj.splits.newton import Regularizers, cover
 from jaxobj.splits.stats import Channels, as_columns
 from jaxobj.steps.marks import BUCKETS, bucket_of, by_features
 from jaxobj.steps.units import count_of
 from jaxobj.trees.grow import Grow
 from jaxobj.trees.limits import Limits
 from jaxobj.trees.monotone import constrain
-from jaxobj.trees.sums import leaf_sums
+from jaxobj.trees.sums import leaf_sums, node_weights
 from jaxobj.trees.tree import Tree
 
 _HALF_COUNT = 2.5  # times the root of the rows: a split of so many counts for half
@@ -53,8 +52,7 @@ class Smoothing(NamedTuple):
             half_g, half_h = (jnp.where(along_rows(is_drawn, x), x, 0) for x in (g, h))
             tree, leaf = grow(half_g, half_h, rules, limits, is_drawn & (counts is None or counts))
             channels, stats = Channels.of(g, h), jnp.hstack(as_columns(g, h))
-            sums = tree.subtree_sums(leaf_sums(stats, leaf, len(tree.left), shards))
-            value = jax.vmap(lambda own: leaf_weight(channels.unpack(own), rules))(sums)
+            value, sums = node_weights(tree, leaf, stats, channels, rules, shards)
             if limits.monotone is not None:
                 value = constrain(tree, value, limits.monotone)
             covers = cover(channels.unpack(sums.T), rules)

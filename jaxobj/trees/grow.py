@@ -20,7 +20,7 @@ from jaxobj.data.binning import as_binned
 from jaxobj.kernels.base import Stats
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
-from jaxobj.splits.newton import Regularizers, leaf_weight
+from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.scan import Search
 from jaxobj.splits.score import Score, ScoreFunction, leading, on_kernel_for, read_score
 from jaxobj.splits.stats import Channels, as_columns, stats_status
@@ -28,7 +28,7 @@ from jaxobj.trees.growth import grow
 from jaxobj.trees.limits import Limits, read_key, read_limits
 from jaxobj.trees.monotone import constrain
 from jaxobj.trees.options import GrowthKeywords, read_growth, with_growth_keywords
-from jaxobj.trees.sums import leaf_sums
+from jaxobj.trees.sums import node_weights
 from jaxobj.trees.tree import Tree
 
 type Grow = Callable[[Array, Array, Regularizers, Limits, Array | None], tuple[Tree, Array]]
@@ -38,10 +38,7 @@ def _newton_weights(
     shards: RowShards | None, tree: Tree, leaf: Array, stats: Stats, search: Search
 ) -> Array:
     """What growth computes for a fixed structure, in a form that can be differentiated."""
-    sums = tree.subtree_sums(
-        leaf_sums(jnp.concatenate(stats, axis=1), leaf, len(tree.left), shards)
-    )
-    weight = jax.vmap(lambda own: leaf_weight(search.channels.unpack(own), search.rules))(sums)
+    weight, _ = node_weights(tree, leaf, jnp.hstack(stats), search.channels, search.rules, shards)
     return weight if search.monotone is None else constrain(tree, weight, search.monotone)
 
 

@@ -25,6 +25,15 @@ def leaf_sums(values: Array, leaf: Array, nodes: int, shards: RowShards | None) 
     return on_kernel(_group_sums, columns, leaf, nodes=nodes, shards=shards, in_rows=0)
 
 
+def node_weights(
+    tree: Any, leaf: Array, stats: Array, channels: Channels, rules: Regularizers,
+    shards: RowShards | None,
+) -> tuple[Array, Array]:  # fmt: skip
+    """Each node's Newton weight, and the sums of its rows' `stats`."""
+    sums = tree.subtree_sums(leaf_sums(stats, leaf, len(tree.left), shards))
+    return jax.vmap(lambda own: leaf_weight(channels.unpack(own), rules))(sums), sums
+
+
 @program(static_argnames="shards")
 def refitted(
     tree: Any, leaf: Array, g: Array, h: Array, rules: Regularizers, shards: RowShards | None
@@ -33,8 +42,7 @@ def refitted(
     channels, nodes = Channels.of(g, h)._replace(counts_rows=True), len(tree.left)
     stats = jnp.hstack(as_columns(g, h))
     stats = jnp.hstack([stats, stats.any(1, keepdims=True).astype(g.dtype)])
-    sums = tree.subtree_sums(leaf_sums(stats, leaf, nodes, shards))
-    own = jax.vmap(lambda x: leaf_weight(channels.unpack(x), rules))(sums)
+    own, sums = node_weights(tree, leaf, stats, channels, rules, shards)
     parent = tree.parents()
     value = lax.fori_loop(
         0, tree.depth, lambda _, x: jnp.where(sums[:, -1:] > 0, own, x[parent]), own
