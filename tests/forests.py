@@ -10,6 +10,13 @@ import numpy as np
 import jaxobj
 from jaxobj.data.schema import Schema
 
+
+def left_codes(tree, node):
+    return np.flatnonzero(
+        np.unpackbits(np.asarray(tree.left_categories)[node], bitorder="little")[1:]
+    )
+
+
 FEATURES, CODES = 5, 15  # the last feature is read as categories, and at some nodes as a number
 SCHEMA = Schema.of_numbers(FEATURES)
 NUMBERS = [-np.inf, -2.5, -1, -0.0, 0.0, 1e-30, 1, 1.5, 2, 3, 14, 15, 1e30, np.inf, np.nan]
@@ -69,7 +76,7 @@ def _mean(tree, X, known, node=0):
         share = np.full(len(X), _cover(tree, left) / _cover(tree, node))
     elif tree.is_categorical[node]:
         is_code = np.isin(x, np.arange(CODES))
-        share = np.where(is_code, np.isin(x, tree.left_codes(node)), tree.missing_left[node])
+        share = np.where(is_code, np.isin(x, left_codes(tree, node)), tree.missing_left[node])
     else:
         share = np.where(np.isnan(x), tree.missing_left[node], x < tree.threshold[node])
     below = _mean(tree, X, known, left), _mean(tree, X, known, left + 1)

@@ -56,6 +56,16 @@ def test_the_trial_stops_on_noise_and_goes_on_with_a_clean_signal():
     )
 
 
+def test_classes_draw_features_only_where_the_rounds_are_chosen():
+    classes = np.digitize(Y[OLD], [-1, 1])
+    model = fit("softmax", X[OLD], classes)
+    pace = dict(rounds=model.rounds, learning_rate=model.rounds / 2500)
+    drawn = fit("softmax", X[OLD], classes, colsample_node=0.5, key=0, **pace)
+    assert_array_equal(model.predict(X), drawn.predict(X))
+    roots = [own.trees.feature[:, 0, 0] for own in (model, fit("softmax", X[OLD], classes, **pace))]
+    assert np.mean(roots[0][:20] == 0) < np.mean(roots[1][:20] == 0)
+
+
 def test_a_rate_or_a_count_of_rounds_needs_no_trial_and_a_size_gives_plain_trees():
     assert fit("squared_error", X[OLD], Y[OLD], learning_rate=0.05).rounds == 100
     plain, textbook = (

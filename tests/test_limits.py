@@ -134,7 +134,7 @@ def test_each_node_draws_its_own_features_under_vmap():
     drawn = jax.jit(jax.vmap(jax.vmap(features, (0, None)), (None, 0)))(keys, np.array([0.25, 1]))
     assert_array_equal(drawn[1], 0)
     assert_allclose((drawn[0] == 0).mean(0), 0.25, atol=0.07)  # three standard errors
-    assert drawn[0].max() == 6
+    assert drawn[0].max() == 7
     assert abs(np.corrcoef(drawn[0].T)[np.triu_indices(3, 1)]).max() < 0.2
 
 

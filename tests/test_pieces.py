@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import reference
 import xgboost
+from forests import left_codes
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_wine
 from sklearn.tree import DecisionTreeClassifier
@@ -32,7 +33,7 @@ def walk(tree, row):
         if np.isnan(value):
             is_left = tree.missing_left[node]
         elif tree.is_categorical[node]:
-            is_left = value in tree.left_codes(node)
+            is_left = value in left_codes(tree, node)
         else:
             is_left = value < tree.threshold[node]
         node = tree.left[node] + (not is_left)

@@ -13,7 +13,6 @@ from jax.typing import DTypeLike
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.types import EitherArray, Numbers, Selection
 
-GOLDEN = np.uint32(2654435769)  # its multiples spread evenly, whatever period the rows have
 MAX_ROWS = 2**31 - 2
 
 
@@ -114,16 +113,3 @@ def row_weights(sample_weight: Numbers | None, rows: int, reference: str) -> Arr
 def along_rows(column: Array, like: Array) -> Array:
     """A `[rows]` array, shaped to broadcast against `like`."""
     return column.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def mixed(bits: Array) -> Array:
-    """A hash of each uint32."""
-    for _ in range(3):
-        bits = (bits ^ (bits >> 15)) * GOLDEN
-    return bits
-
-
-def signs(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """−1 and 1, as if drawn at random."""
-    bits = mixed(jnp.arange(1, np.prod(shape) + 1, dtype=jnp.uint32)).reshape(shape)
-    return jnp.where(bits >> 31 > 0, 1, -1).astype(dtype)

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import float_type
+from jaxobj._core.placement import is_on_host, placed_as
 from jaxobj._core.programs import program
-from jaxobj._core.types import PyTree
 
 _LEAST_ROWS = 256
 _MOST_ROWS, _MOST_CELLS = 2**17, 2**25  # with more, padding slows a fit by more than it may save
@@ -54,17 +54,3 @@ def padded[T](arrays: T, size: int, axis: int = 0) -> T:
         return placed_as(array, pad(jax.device_get(array)))
 
     return jax.tree.map(pad, arrays)
-
-
-def is_on_host(array: Array | np.ndarray) -> bool:
-    """Whether NumPy can read a known array without a copy."""
-    if isinstance(array, np.ndarray):
-        return True
-    return [device.platform for device in array.devices()] == ["cpu"]
-
-
-def placed_as(like: object, arrays: PyTree) -> PyTree:
-    """On `like`'s device if it is bound to one, and else free to move."""
-    place = like.sharding if isinstance(like, jax.Array) and like.committed else None
-    with jax.core.eval_context():
-        return jax.device_put(arrays, place, may_alias=True)

@@ -11,8 +11,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxobj._core.arrays import float_type
+from jaxobj._core.placement import on_host
 from jaxobj._core.programs import MOST_SMALL, program
-from jaxobj._core.types import EitherArray, PyTree
+from jaxobj._core.types import PyTree
 
 _ALIGNMENT = 64  # in bytes. XLA's CPU back end copies an array that is not aligned
 _SMALL_BYTES = 2**15  # with fewer, that copy costs less than avoiding it
@@ -33,11 +34,6 @@ def staged(rows: np.ndarray, size: int) -> np.ndarray:
     with np.errstate(over="ignore"):
         room[: len(rows)] = rows
     return room
-
-
-def on_host(array: EitherArray) -> np.ndarray:
-    with jax.transfer_guard_device_to_host("allow"):  # as `device_get` does, but sooner
-        return np.asarray(array)
 
 
 @program(static_argnums=1, most=MOST_SMALL)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxobj._core.control import only_if
+from jaxobj._core.placement import on_host
 from jaxobj._core.pytree import is_traced, pytree
 from jaxobj._core.types import PyTree
 
@@ -108,8 +109,7 @@ class Status:
 
     def check(self) -> None:
         """Raise the error that the same call would have raised outside a trace."""
-        with jax.transfer_guard_device_to_host("allow"):  # as `device_get` does, but sooner
-            codes = np.asarray(self.code).ravel()
+        codes = on_host(self.code).ravel()
         for member in codes.nonzero()[0]:
             fault = _FAULTS[codes[member]]
             message = fault.value.format(np.ravel(jax.device_get(self.where))[member])

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import along_rows
+from jaxobj._core.placement import on_device
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import first_fault, raise_if_known
 from jaxobj.boosting.ensemble import Ensemble, History, Input
@@ -34,10 +34,6 @@ class Run:
     schema: Schema = static()
     first: int = static()  # how many rounds that has
     rounds: int = static()  # the most that may be added
-
-
-def on_device(leaf: ArrayLike | None) -> Array:
-    return leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf)
 
 
 def _join_history(xp: ModuleType, earlier: History, kept: int, later: History) -> History:

@@ -23,6 +23,8 @@ _SMOOTH_DEPTH = 7
 # `reg_lambda` and `min_child_weight`. Once a class is told apart its Hessians all but vanish, and
 # the textbook's limits on their sum would stop its trees.
 _TEXTBOOK, _FOR_CLASSES = (1.0, 1.0), (0.3, 0.001)
+_NODE_SHARE_FOR_CLASSES = 0.5  # or the classes' trees would all lean on the same few features
+_MOST_DRAWN_FROM = 256  # features; with more, as in text, a draw costs more than the search
 
 
 class Pace(NamedTuple):
@@ -45,7 +47,7 @@ def chosen_pace(
     has_patience: bool,
     is_rowwise: bool,
 ) -> Pace:
-    if may_choose and rounds is None and rate is None:
+    if may_choose:
         if has_patience:
             return Pace(_PATIENT_ROUNDS, _rising_rate, False, _ROUNDS)
         if is_rowwise:  # other rows cannot be held out one by one
@@ -60,6 +62,7 @@ class Trees(NamedTuple):
     growth: Growth
     reg_lambda: ArrayLike
     min_child_weight: ArrayLike
+    key: ArrayLike | None  # for a draw that the user did not ask for
 
 
 def _read_flag(given: object, name: str) -> bool | None:
@@ -87,18 +90,25 @@ def _read_sharing(
 def chosen_trees(
     loss: RowLoss, rows: Rows, shape: tuple[int, ...], growth: Growth, init: Ensemble | None, *,
     is_auto: bool, shared_trees: bool | None, smooth: bool | None, reg_lambda: ArrayLike | None,
-    min_child_weight: ArrayLike | None,
+    min_child_weight: ArrayLike | None, features: int, may_choose: bool,
 ) -> Trees:  # fmt: skip
     shared, smooth = _read_flag(shared_trees, "shared_trees"), _read_flag(smooth, "smooth")
     shared = _read_sharing(shared, loss, shape not in ((), (1,)), init)
     kind = Outputs.ONE_THING if shared else kind_of_outputs(loss, rows, shape)
     has_size = growth.max_depth is not None or growth.max_leaves is not None
     smooth = is_auto and not has_size if smooth is None else smooth
-    ridge, cover = _FOR_CLASSES if smooth and kind is Outputs.CLASSES else _TEXTBOOK
+    is_by_class = smooth and kind is Outputs.CLASSES
+    ridge, cover = _FOR_CLASSES if is_by_class else _TEXTBOOK
+    if smooth and not has_size:
+        growth = dataclasses.replace(growth, max_depth=_SMOOTH_DEPTH)
+    may_draw = is_by_class and may_choose and features <= _MOST_DRAWN_FROM  # it takes more rounds
+    if draws := may_draw and growth.colsample_node is None:
+        growth = dataclasses.replace(growth, colsample_node=_NODE_SHARE_FOR_CLASSES)
     return Trees(
         kind is Outputs.ONE_THING if shared is None else shared,
         smooth,
-        dataclasses.replace(growth, max_depth=_SMOOTH_DEPTH) if smooth and not has_size else growth,
+        growth,
         ridge if reg_lambda is None else reg_lambda,
         cover if min_child_weight is None else min_child_weight,
+        0 if draws else None,
     )

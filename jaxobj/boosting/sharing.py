@@ -5,7 +5,7 @@ import dataclasses
 import jax
 
 from jaxobj._core.arrays import constant
-from jaxobj._core.padding import is_on_host
+from jaxobj._core.placement import is_on_host
 from jaxobj._core.process import uninterrupted
 from jaxobj.boosting.loop import Records
 from jaxobj.boosting.rounds import Problem

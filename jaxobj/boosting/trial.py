@@ -55,8 +55,8 @@ def _without_a_fifth(
 ) -> tuple[Rows, Array, _Judges, _Standing]:
     """The rows that train and their losses, the others, and the standing at first."""
     rows, losses = problem.rows, progress.position.losses
-    # The first fifth may be held back already.
-    is_held = fifths(rows, problem.data) == 1
+    assert problem.smoothing is not None
+    is_held = fifths(rows, problem.smoothing.marks) == 1  # the first may be held back already
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
     score = jnp.zeros((), losses.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import count_rows, numbers
-from jaxobj._core.padding import is_on_host, placed_as
+from jaxobj._core.placement import is_on_host, placed_as
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status
@@ -19,7 +19,7 @@ from jaxobj.data import sparse, sparse_bins
 from jaxobj.data.codes import ROW_AXES, Bins, bins_in_use, categorical_flags, encoded, most_bins
 from jaxobj.data.features import Matrix, match_features
 from jaxobj.data.schema import Schema
-from jaxobj.kernels.base import Block, Codes, Layout
+from jaxobj.kernels.arrays import Block, Codes, Layout
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.kernels.sparse import SparseCodes, SparseRows
 

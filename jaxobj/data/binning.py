@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import float_type, row_weights, whole_number
-from jaxobj._core.padding import is_on_host
+from jaxobj._core.placement import is_on_host
 from jaxobj._core.programs import program
 from jaxobj._core.pytree import is_traced
 from jaxobj._core.status import Fault, Status, first_fault, flag_rows, raise_if_known, weight_status
@@ -22,7 +22,7 @@ from jaxobj.data.codes import bins_in_use, require_known
 from jaxobj.data.cuts import device_thresholds, host_thresholds
 from jaxobj.data.features import Matrix, learn_features
 from jaxobj.data.schema import MAX_BINS, MAX_CATEGORIES, Schema
-from jaxobj.kernels.base import Block
+from jaxobj.kernels.arrays import Block
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, any_mesh, row_shards, with_rows_on
 from jaxobj.kernels.sparse import SparseRows

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.padding import placed_as
-from jaxobj.kernels.base import BUNDLE_BINS, Bundles, Codes, Layout
+from jaxobj._core.placement import placed_as
+from jaxobj.kernels.arrays import BUNDLE_BINS, Bundles, Codes, Layout
 
 _LEAST_ROWS = 16 * BUNDLE_BINS  # with fewer, most nodes are too small to use them
 _WORTH_A_COPY = 0.75  # columns for each feature, at most

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj._core.padding import is_on_host, padded, placed_as, room_for
+from jaxobj._core.padding import padded, room_for
+from jaxobj._core.placement import is_on_host, placed_as
 from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.pytree import is_traced, is_tracing
 from jaxobj._core.staging import aligned
@@ -15,7 +16,8 @@ from jaxobj.data.bundles import bundled
 from jaxobj.data.cuts import is_known_category
 from jaxobj.data.features import Matrix
 from jaxobj.data.schema import Schema
-from jaxobj.kernels.base import Block, Codes, Kernel, Layout
+from jaxobj.kernels.arrays import Block, Codes, Layout
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
 from jaxobj.kernels.sparse import SparseCodes, SparseRows

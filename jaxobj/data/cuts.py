@@ -17,6 +17,7 @@ from jaxobj.kernels.xla import listed
 
 _SUMMARY_SIZE = 2**14  # values that a device offers the others, for each feature
 _CELLS_AT_A_TIME = 2**24
+_ROWS_TO_SHARE = 2**15  # with fewer, threads only wait for Python's lock
 
 
 def between[A: (np.ndarray, Array)](xp: ModuleType, lower: A, upper: A) -> A:
@@ -101,7 +102,7 @@ def host_thresholds(
         own = schema.from_origins(values[:, feature], feature).astype(dtype, copy=False)
         return _host_column(own, weight, max_bins)
 
-    with ThreadPoolExecutor(joblib.cpu_count()) as pool:
+    with ThreadPoolExecutor(min(joblib.cpu_count(), 1 + len(values) // _ROWS_TO_SHARE)) as pool:
         return np.stack(list(pool.map(column, range(len(schema)))))
 
 

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.padding import padded, placed_as, room_for
+from jaxobj._core.padding import padded, room_for
+from jaxobj._core.placement import placed_as
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.bundles import with_more
-from jaxobj.kernels.base import Block, Codes
+from jaxobj.kernels.arrays import Block, Codes
 from jaxobj.kernels.sparse import SparseCodes, SparseRows
 
 

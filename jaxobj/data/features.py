@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import importlib
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
@@ -33,18 +33,14 @@ class _PandasRow:
 def _table(X: object) -> "Table | None":
     if isinstance(X, np.ndarray | jax.Array | list | tuple) or hasattr(X, "tocsr"):
         return None
-    with uninterrupted():
-        from jaxobj.data.tables import as_table
-
-    return as_table(X)
+    return _reader("tables").as_table(X)
 
 
 @functools.cache
-def _pandas_reader() -> Callable[[Any, Schema], np.ndarray]:
+def _reader(name: str) -> Any:
+    """A module that reads tables. It is imported on first use, since narwhals is slow to."""
     with uninterrupted():
-        from jaxobj.data.frames import match_pandas
-
-    return match_pandas
+        return importlib.import_module(f"jaxobj.data.{name}")
 
 
 def _array_kind(X: object) -> Kind:
@@ -109,11 +105,9 @@ def learn_features(
     """Training values, not yet passed through `schema.to_working`, and their schema."""
     values: Matrix
     if sparse.has_sparse_columns(X):
-        values, schema = sparse.learn_frame(X, categorical)
+        values, schema = _reader("sparse_frames").learn_frame(X, categorical)
     elif (table := _table(X)) is not None:
-        from jaxobj.data.tables import learn_table
-
-        values, schema = learn_table(table, categorical)
+        values, schema = _reader("tables").learn_table(table, categorical)
     else:
         values = _matrix(X)
         count = values.shape[1]
@@ -127,12 +121,10 @@ def learn_features(
 def with_new_categories(X: Numbers, schema: Schema) -> Schema:
     """`schema`, with codes for the categories that only `X` has."""
     if sparse.has_sparse_columns(X):
-        return sparse.extend_frame_schema(X, schema)
+        return _reader("sparse_frames").extend_frame_schema(X, schema)
     if (table := _table(X)) is None:
         return schema
-    from jaxobj.data.tables import extend_schema
-
-    return extend_schema(table, schema)
+    return _reader("tables").extend_schema(table, schema)
 
 
 def _require_kind(values: Matrix, found: Kind, schema: Schema) -> None:
@@ -181,15 +173,13 @@ def match_features(X: Numbers, schema: Schema) -> Matrix:
     """New values, in the training data's column order."""
     is_one_row = getattr(X, "shape", ())[:1] == (1,)  # which is quicker to read than its types
     if not is_one_row and sparse.has_sparse_columns(X):
-        return sparse.match_frame(X, schema)
+        return _reader("sparse_frames").match_frame(X, schema)
     if isinstance(X, _PandasRow) or type(X) is getattr(
         sys.modules.get("pandas"), "DataFrame", None
     ):
-        return _pandas_reader()(X.series if isinstance(X, _PandasRow) else X, schema)
+        return _reader("frames").match_pandas(X.series if isinstance(X, _PandasRow) else X, schema)
     if (table := _table(X)) is not None:
-        from jaxobj.data.frames import match_table
-
-        return match_table(table, schema)
+        return _reader("frames").match_table(table, schema)
     if isinstance(X, dict) and not hasattr(X, "tocsr"):
         raise TypeError("`X` is a dict. Make a table of it, or for one row a pandas `Series`.")
     if len(shape := getattr(X, "shape", ())) == 1 and len(schema) > 1:

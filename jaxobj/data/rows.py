@@ -12,7 +12,8 @@ from jaxobj._core.arrays import (
     along_rows,
     float_type,
 )
-from jaxobj._core.padding import padded, placed_as
+from jaxobj._core.padding import padded
+from jaxobj._core.placement import placed_as
 from jaxobj._core.pytree import pytree, static
 from jaxobj._core.types import PyTree
 from jaxobj.kernels.base import Kernel

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.control import in_groups, put, take
-from jaxobj.kernels.base import Forest, Paths
+from jaxobj.kernels.arrays import Forest, Paths
 from jaxobj.kernels.formulae import shapley_terms
 from jaxobj.kernels.sides import goes_left
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj.kernels.base import Codes, Forest, Level
+from jaxobj.kernels.arrays import Codes, Forest, Level
 from jaxobj.kernels.sparse import SparseCodes
 
 

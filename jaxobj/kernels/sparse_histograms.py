@@ -9,7 +9,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import Histograms, Index, Layout, Level, Partition
+from jaxobj.kernels.arrays import Index, Layout, Level
+from jaxobj.kernels.base import Histograms, Partition
 from jaxobj.kernels.sides import route
 from jaxobj.kernels.sparse import SparseCodes
 

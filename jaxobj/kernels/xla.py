@@ -13,29 +13,17 @@ from jax.typing import DTypeLike
 from jaxobj._core.control import take
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels import shapley
-from jaxobj.kernels.base import (
-    Codes,
-    Forest,
-    Histograms,
-    Index,
-    Kernel,
-    Layout,
-    Level,
-    Partition,
-    Paths,
-    Shape,
-    Stats,
-    Summer,
-)
-from jaxobj.kernels.gpu.footprints import WALKED_TOGETHER
+from jaxobj.kernels.arrays import Codes, Forest, Index, Layout, Level, Paths, Shape, Stats
+from jaxobj.kernels.base import Histograms, Kernel, Partition, Summer
 from jaxobj.kernels.sides import goes_left, route
-from jaxobj.kernels.sparse import SparseCodes, SparseRows
+from jaxobj.kernels.sparse import SparseCodes, SparseRows, Values
 from jaxobj.kernels.sparse_histograms import SparseHistograms
 
 Blocks = tuple[Array, ...]  # `[nodes, channels, features, bins]` running sums, for each block
 
 
 class XlaKernel(Kernel):
+    walked_together: ClassVar[int]  # leaves that `forest_sum` may find at a time
     explained_together: ClassVar[int]  # numbers that `contributions` may hold at a time
 
     @abc.abstractmethod
@@ -67,24 +55,20 @@ class XlaKernel(Kernel):
         self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape,
     ) -> Histograms:  # fmt: skip
+        """For growth level by level."""
         sums = self.running_sums(codes.by_row, layout, stats, node, shape.roots)
         node = jnp.zeros(len(codes.by_row), jnp.int32) if node is None else node
         return XlaHistograms(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0), sums)
 
     def partition(
-        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        self, codes: Codes | SparseCodes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
-        if shape.is_level_wise:
+        if shape.is_level_wise and isinstance(codes, Codes):
             return self.histograms(codes, layout, stats, node, shape)
         node = jnp.zeros(len(stats[0]), jnp.int32) if node is None else node
-        return _Routed(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0))
-
-    def sparse_partition(
-        self, codes: SparseCodes, layout: Layout, stats: Stats, node: Array | None,
-        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
-    ) -> Partition:  # fmt: skip
-        node = jnp.zeros(len(stats[0]), jnp.int32) if node is None else node
+        if isinstance(codes, Codes):
+            return _Routed(self, layout, codes, stats, node >= 0, jnp.maximum(node, 0))
         joined = jnp.where(node[:, None] >= 0, jnp.hstack(stats), 0)
         return SparseHistograms(layout, self.wide, codes, joined, jnp.maximum(node, 0))
 
@@ -116,9 +100,10 @@ class XlaKernel(Kernel):
         missing = lax.optimization_barrier(jnp.where(is_missing, stats, 0).sum(2, keepdims=True))
         return keys, jnp.concatenate([missing, jnp.where(is_missing, 0, stats)], axis=2).cumsum(2)
 
-    def forest_sum(
-        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int
+    def sum_of_leaves(
+        self, forest: Forest, values: Values, rows: Array, trees: Array, depth: int
     ) -> Array:
+        """One turn of `forest_sum`. An override gets only dense rows."""
         row = jnp.arange(len(values), dtype=jnp.int32)
 
         def add_tree(total: Array, numbered: tuple[Array, Forest]) -> tuple[Array, None]:
@@ -135,25 +120,21 @@ class XlaKernel(Kernel):
         total = jnp.zeros((len(values), forest.value.shape[2]), forest.value.dtype)
         return lax.scan(add_tree, total, (jnp.arange(len(forest.left)), forest))[0]
 
-    def forest_sum_in_turns(
-        self, forest: Forest, values: Array, rows: Array, trees: Array, depth: int, turns: int
+    def forest_sum(
+        self, forest: Forest, values: Values, rows: Array, trees: Array, depth: int, turns: int
     ) -> Array:
-        def column(kernel: Kernel, own: Forest) -> Array:
-            return kernel.forest_sum(own, values, rows, trees // turns, depth)[:, 0]
+        def turn(kernel: Any, own: Forest) -> Array:
+            walk = XlaKernel if isinstance(values, SparseRows) else type(kernel)
+            return walk.sum_of_leaves(kernel, own, values, rows, trees // turns, depth)
 
-        apart = _by_round(forest, turns)
-        most = WALKED_TOGETHER // max(1, len(values) * len(apart.left))
-        return self.map(column, jax.tree.map(lambda x: x.swapaxes(0, 1), apart), most).T
-
-    def sparse_forest_sum(
-        self, forest: Forest, values: SparseRows, rows: Array, trees: Array, depth: int, turns: int
-    ) -> Array:
-        def column(own: Forest) -> Array:
-            cells: Any = values  # it is indexed as an array is
-            return XlaKernel.forest_sum(self, own, cells, rows, trees // turns, depth)
-
-        apart = _by_round(forest, turns)
-        return jax.vmap(column, 1, 1)(apart).reshape(len(values), turns * forest.value.shape[2])
+        if turns == 1:
+            return turn(self, forest)
+        rounds = len(forest.left) // turns
+        by_turn = jax.tree.map(
+            lambda x: x.reshape(rounds, turns, *x.shape[1:]).swapaxes(0, 1), forest
+        )
+        most = self.walked_together // max(1, len(values) * rounds)
+        return self.map(turn, by_turn, most)[..., 0].T
 
     def contributions(
         self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,
@@ -161,11 +142,6 @@ class XlaKernel(Kernel):
     ) -> Array:  # fmt: skip
         most = self.explained_together // self.members
         return shapley.contributions(forest, paths, values, rows, trees, depth, turns, most)
-
-
-def _by_round(forest: Forest, turns: int) -> Forest:
-    """`[rounds, turns, nodes, ...]` arrays."""
-    return jax.tree.map(lambda x: x.reshape(len(x) // turns, turns, *x.shape[1:]), forest)
 
 
 def by_block(sums: Array, layout: Layout) -> Blocks:
@@ -214,7 +190,7 @@ def with_siblings(parents: Blocks, lighter: Blocks, level: Level, width: int) ->
 class _Routed(Summer):
     """For any order of splits. No sums are kept, so both children are summed from their rows."""
 
-    kernel: Kernel = static()
+    kernel: XlaKernel = static()
     layout: Layout = static()
     codes: Codes
     stats: Stats

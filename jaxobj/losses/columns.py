@@ -22,8 +22,10 @@ def as_vector(y: PyTree) -> Array:
 
 
 def label_columns(rows: Rows) -> int | None:
-    shape = jax.eval_shape(jax.vmap(as_vector), rows.y).shape
-    return shape[1] if len(shape) > 1 else None
+    leaves = jax.tree.leaves(rows.y)
+    if leaves[0] is not rows.y:
+        return len(leaves)
+    return rows.y.shape[1] if rows.y.ndim > 1 else None
 
 
 def each_column(**options: Any) -> Callable[[Callable[..., Array]], Objective]:

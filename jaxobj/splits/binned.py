@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj.data.binned import BinnedData
-from jaxobj.kernels.base import Choice, Kernel, Shape, Stats
+from jaxobj.kernels.arrays import Choice, Shape, Stats
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import runs_natively
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sparse import SparseCodes

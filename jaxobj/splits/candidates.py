@@ -13,7 +13,8 @@ from jax import Array
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.cuts import between
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import Block, Choice, Histograms, Kernel, Sides
+from jaxobj.kernels.arrays import Block, Choice, Sides
+from jaxobj.kernels.base import Histograms, Kernel
 from jaxobj.splits.newton import Sums, leaf_weight
 from jaxobj.splits.scan import Candidates, Pick, Search
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.kernels.base import Choice, Kernel, Stats, first_maximum
+from jaxobj.kernels.arrays import Choice, Stats
+from jaxobj.kernels.base import Kernel, first_maximum
 from jaxobj.kernels.gpu import footprints
 from jaxobj.splits.candidates import (
     sorted_candidates,

@@ -1,8 +1,6 @@
 """The best split of each of a partition's newest nodes: by its own scan, or else by JAX's."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,19 +8,8 @@ from jax import Array, lax
 
 from jaxobj._core.control import put, take
 from jaxobj.data.binned import BinnedData
-from jaxobj.kernels.base import (
-    Choice,
-    Histograms,
-    Index,
-    Kernel,
-    Partition,
-    Question,
-    Scanner,
-    Shape,
-    Stats,
-    Summer,
-)
-from jaxobj.kernels.sparse import SparseCodes
+from jaxobj.kernels.arrays import Choice, Index, Question, Shape, Stats
+from jaxobj.kernels.base import Histograms, Kernel, Partition, Scanner, Summer
 from jaxobj.splits.candidates import describe_binned, no_picks, pick_binned, with_known_categories
 from jaxobj.splits.scan import Pick, Search
 from jaxobj.splits.stats import Channels
@@ -30,17 +17,13 @@ from jaxobj.splits.stats import Channels
 _SPARSE_SUMS = 2**25
 
 
-def _start(kernel: Kernel, data: BinnedData) -> Callable[..., Partition]:
-    if isinstance(data.stored, SparseCodes):
-        return functools.partial(kernel.sparse_partition, data.stored, data.layout)
-    return functools.partial(kernel.partition, data.stored, data.layout)
-
-
 def sums_by_node(
     kernel: Kernel, data: BinnedData, stats: Stats, node: Array | None, nodes: int
 ) -> Histograms:
     shape = Shape(nodes, nodes, nodes)
-    rows = _start(kernel, data)(stats, node, shape, is_usable=None, shows_sums=True)
+    rows = kernel.partition(
+        data.stored, data.layout, stats, node, shape, is_usable=None, shows_sums=True
+    )
     assert isinstance(rows, Summer)
     return rows.newest(0, nodes)
 
@@ -55,8 +38,14 @@ def partition(
 ) -> tuple[Partition, Search]:
     """The rows at their roots, and the search with what those show."""
     shows_sums = search.channels.shows_sums(search.score is not None)
-    rows = _start(kernel, data)(
-        stats, node, shape, is_usable=search.is_usable, shows_sums=shows_sums
+    rows = kernel.partition(
+        data.stored,
+        data.layout,
+        stats,
+        node,
+        shape,
+        is_usable=search.is_usable,
+        shows_sums=shows_sums,
     )
     if isinstance(rows, Summer) and shape.roots == 1:
         root = rows.newest(0, 1)

@@ -14,7 +14,8 @@ from jax import Array
 
 from jaxobj._core.pytree import pytree, static
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import Choice, Kernel, Sides
+from jaxobj.kernels.arrays import Choice, Sides
+from jaxobj.kernels.base import Kernel
 from jaxobj.splits.newton import (
     Bounds,
     Regularizers,

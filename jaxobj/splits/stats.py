@@ -8,7 +8,7 @@ from jax import Array
 from jaxobj._core.arrays import count_rows, floats
 from jaxobj._core.status import Fault, Status, first_fault, flag_non_finite
 from jaxobj._core.types import Numbers
-from jaxobj.kernels.base import Stats
+from jaxobj.kernels.arrays import Stats
 from jaxobj.splits.newton import Sums
 
 

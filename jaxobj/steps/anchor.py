@@ -11,8 +11,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import signs
 from jaxobj._core.control import only_if
+from jaxobj._core.hashing import signs
 from jaxobj.data.rows import Rows
 from jaxobj.steps.look import diagonal
 from jaxobj.steps.loss import Loss

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import signs
+from jaxobj._core.hashing import signs
 from jaxobj.data.rows import SAMPLE_SIZE, Rows
 from jaxobj.steps.curvature import shape_at
 from jaxobj.steps.held_back import EVIDENCE
@@ -68,16 +68,12 @@ def holding_back(g: Array, h: Array, margin: Array, rows: Rows) -> tuple[Array, 
     is_held = held_back_blindly(rows)[:, None]
 
     def without_level(among: Array) -> tuple[Array, Array]:
-        level = h * _ratio(rows.total(among * g), rows.total(among * h))
+        level = h * ratio(rows.total(among * g), rows.total(among * h))[None]
         return g - level, level
 
     (held_g, level), (own_g, _) = without_level(is_held), without_level(~is_held)
-    departure = margin - _ratio(rows.total(is_held * h * margin), rows.total(is_held * h))
-    excess = _ratio(*(rows.total(is_held * x * departure) for x in (held_g, h * departure)))
+    departure = margin - ratio(rows.total(is_held * h * margin), rows.total(is_held * h))[None]
+    excess = ratio(*(rows.total(is_held * x * departure)[None] for x in (held_g, h * departure)))
     g = level + jnp.where(excess > 0, excess * h * departure + _DOUBT * own_g, own_g)
     can_judge = rows.total(is_held * (h > 0) * 1.0)[None] > EVIDENCE
     return (~is_held & can_judge) * g, ~is_held * h
-
-
-def _ratio(a: Array, b: Array) -> Array:
-    return jnp.where(b > 0, a / b, 0)[None]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import GOLDEN, mixed
+from jaxobj._core.hashing import GOLDEN, mixed
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
@@ -64,12 +64,12 @@ def by_features(data: BinnedData) -> Array:
     return with_rows_on(data.shards, marks)
 
 
-def fifths(rows: Rows, data: BinnedData) -> Array:
-    """Each row's, by its features, unless the same ones are common or recur with other labels.
+def fifths(rows: Rows, features: Array) -> Array:
+    """Each row's, by its `features`' hash, unless that is common or recurs with other labels.
 
     That would hide whole cells of the table, so then it is by the rows' places.
     """
-    counts, labels, features = rows.counts(), _by_label(rows), by_features(data)
+    counts, labels = rows.counts(), _by_label(rows)
     alike, same, by_label = (_copies(x, counts) for x in (features, features + labels, labels))
     by_chance = alike * by_label / counts.sum()
     are_copies = same - by_chance > (alike - by_chance) / 2

@@ -18,7 +18,7 @@ from jaxobj.steps.held_back import confirmed
 from jaxobj.steps.leaves import Leaves, LeavesByOutput, Position, searched_weights
 from jaxobj.steps.look import Look
 from jaxobj.steps.loss import Loss
-from jaxobj.steps.marks import fifths
+from jaxobj.steps.marks import by_features, fifths
 from jaxobj.trees.tree import Tree
 
 STEPS = ("newton", "guarded", "search")  # what `History.step` counts through
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
             is_held = earlier.is_held & holds_back
 
         def choose() -> Array:
-            return fifths(lax.stop_gradient(rows), data) == 0
+            return fifths(lax.stop_gradient(rows), by_features(data)) == 0
 
         return cls(look, index, only_if(holds_back & ~is_held.any(), choose, is_held), holds_back)
 

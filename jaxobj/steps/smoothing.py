@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import GOLDEN, along_rows, mixed
+from jaxobj._core.arrays import along_rows
+from jaxobj._core.hashing import GOLDEN, mixed
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on

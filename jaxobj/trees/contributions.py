@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.pytree import is_traced, pytree, static
-from jaxobj.kernels.base import Forest, Kernel, Paths
+from jaxobj.kernels.arrays import Forest, Paths
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sparse import SparseRows

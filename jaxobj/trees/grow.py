@@ -10,14 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxobj._core.arrays import mixed, require_rows
+from jaxobj._core.arrays import require_rows
 from jaxobj._core.control import with_tangent_of
+from jaxobj._core.hashing import mixed
 from jaxobj._core.programs import program
 from jaxobj._core.status import Fault, first_fault, flag, raise_if_known
 from jaxobj._core.types import Columns, Numbers
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.binning import as_binned
-from jaxobj.kernels.base import Stats
+from jaxobj.kernels.arrays import Stats
 from jaxobj.kernels.sharding import RowShards, any_mesh, with_rows_on
 from jaxobj.splits.binned import footprint
 from jaxobj.splits.newton import Regularizers

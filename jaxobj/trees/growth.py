@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from jaxobj._core.control import in_any_member, put, take
 from jaxobj.data.binned import BinnedData
-from jaxobj.kernels.base import Choice, Index, Kernel, Level, Partition, Shape, Stats
+from jaxobj.kernels.arrays import Choice, Index, Level, Shape, Stats
+from jaxobj.kernels.base import Kernel, Partition
 from jaxobj.splits.nodes import best_splits, partition
 from jaxobj.splits.scan import Search
 from jaxobj.trees.limits import Limits, Sizes

@@ -56,7 +56,7 @@ class Limits:
     min_rows: Array | None = None
     monotone: Array | None = None  # [features]: −1, 0 or 1
     groups: Array | None = None  # [groups, features]: those that may meet on a path
-    node_share: Array | None = None  # of the features, for each node
+    node_share: Array | None = None  # a feature's chance to be drawn for a node
     depth: Array | None = None  # if `sizes` has room for more; only a CPU heeds it
     is_usable: Array | None = None  # [features]: those that vary, if some are drawn
     # The rest differs from tree to tree.
@@ -89,8 +89,9 @@ def first_share(is_open: Array, order: Array, share: Array) -> Array:
     return is_open & (order <= jnp.sort(order)[wanted - 1])
 
 
-def read_share(share: ArrayLike, name: str) -> Array | None:
-    return None if isinstance(share, Real) and share == 1 else scalar(share, name)
+def read_share(share: ArrayLike | None, name: str) -> Array | None:
+    is_whole = share is None or (isinstance(share, Real) and share == 1)
+    return None if is_whole else scalar(share, name)
 
 
 def read_key(key: object, **shares: Array | None) -> Array | None:

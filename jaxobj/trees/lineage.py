@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import mixed
-from jaxobj.kernels.base import Choice
+from jaxobj._core.hashing import mixed
+from jaxobj.kernels.arrays import Choice
 from jaxobj.splits.newton import Bounds
 from jaxobj.splits.scan import Search
-from jaxobj.trees.limits import Limits, first_share
+from jaxobj.trees.limits import Limits
 from jaxobj.trees.monotone import child_bounds, unbounded
 
 
@@ -65,5 +65,7 @@ class Lineage(NamedTuple):
 
 
 def _draw(is_open: Array, mark: Array, share: Array) -> Array:
-    chance = mixed(mark ^ mixed(jnp.arange(1, len(is_open) + 1, dtype=jnp.uint32)))
-    return first_share(is_open, chance, share)
+    """Each by itself, since an exact count would need a sort for each node. At least one."""
+    bits = mixed(mark ^ mixed(jnp.arange(1, len(is_open) + 1, dtype=jnp.uint32)))
+    chance = jnp.where(is_open, (bits >> 8).astype(jnp.float32) * 2**-24, 1)
+    return is_open & (chance <= jnp.maximum(share, chance.min()))

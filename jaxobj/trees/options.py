@@ -17,7 +17,7 @@ class Growth:
     max_depth: int | None = None
     max_leaves: int | None = None
     min_child_rows: ArrayLike = 1
-    colsample_node: ArrayLike = 1.0
+    colsample_node: ArrayLike | None = None
     monotone: Monotone | None = None
     interactions: Interactions | None = None
 
@@ -28,7 +28,7 @@ class GrowthKeywords(TypedDict, total=False):
     max_depth: int | None
     max_leaves: int | None
     min_child_rows: ArrayLike
-    colsample_node: ArrayLike
+    colsample_node: ArrayLike | None
     monotone: Monotone | None
     interactions: Interactions | None
 
@@ -36,7 +36,8 @@ class GrowthKeywords(TypedDict, total=False):
 def read_growth(keywords: GrowthKeywords, function: Callable[..., object]) -> Growth:
     """An unknown keyword is reported among all of the `function`'s."""
     if unknown := sorted(keywords.keys() - GrowthKeywords.__optional_keys__):
-        options = ", ".join(inspect.signature(function).parameters)
+        known = inspect.signature(function).parameters.values()
+        options = ", ".join(x.name for x in known if x.kind is x.KEYWORD_ONLY)
         raise TypeError(
             f"Got an unexpected keyword argument {unknown[0]!r}. These are known: {options}."
         )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.types import EitherArray
-from jaxobj.kernels.base import Forest, Paths
+from jaxobj.kernels.arrays import Forest, Paths
 
 _LEAST_COVER = 1e-6  # of the root's
 

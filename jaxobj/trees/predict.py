@@ -11,15 +11,17 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import constant
+from jaxobj._core.placement import on_host
 from jaxobj._core.programs import MOST_SMALL, program
 from jaxobj._core.pytree import is_traced
-from jaxobj._core.staging import first_rows, on_host, staged
+from jaxobj._core.staging import first_rows, staged
 from jaxobj._core.types import Numbers, PyTree
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import Matrix, as_values, match_features
 from jaxobj.data.schema import Schema
 from jaxobj.data.sparse import some_rows
-from jaxobj.kernels.base import Forest, Index, Kernel
+from jaxobj.kernels.arrays import Forest, Index
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.dispatch import on_kernel
 from jaxobj.kernels.gpu import footprints
 from jaxobj.kernels.sharding import RowShards, row_shards, with_rows_on
@@ -60,11 +62,7 @@ def _forest_sum(
     depth: int,
     turns: int,
 ) -> Array:
-    if isinstance(values, SparseRows):
-        return kernel.sparse_forest_sum(forest, values, rows, trees, depth, turns)
-    if turns == 1:
-        return kernel.forest_sum(forest, values, rows, trees, depth)
-    return kernel.forest_sum_in_turns(forest, values, rows, trees, depth, turns)
+    return kernel.forest_sum(forest, values, rows, trees, depth, turns)
 
 
 def safe_forest(trees: Trees, features: int, is_sound: bool) -> tuple[Forest, int]:

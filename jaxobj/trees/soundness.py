@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxobj._core.types import EitherArray
-from jaxobj.kernels.base import Forest
+from jaxobj.kernels.arrays import Forest
 
 # Each field's type, and how many axes it may have after those of `left`.
 _FORMS: dict[str, tuple[type, tuple[int, ...]]] = {

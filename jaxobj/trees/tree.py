@@ -12,7 +12,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxobj._core.arrays import member_index, require_rows
-from jaxobj._core.padding import is_on_host, padded
+from jaxobj._core.padding import padded
+from jaxobj._core.placement import is_on_host
 from jaxobj._core.process import allows_nan
 from jaxobj._core.pytree import is_traced, pytree, static
 from jaxobj._core.status import Status, first_fault, raise_if_known
@@ -20,7 +21,7 @@ from jaxobj._core.types import EitherArray, Numbers, Selection
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.features import as_rows
 from jaxobj.data.schema import Schema
-from jaxobj.kernels.base import Forest
+from jaxobj.kernels.arrays import Forest
 from jaxobj.kernels.sharding import any_mesh, row_shards, with_rows_on
 from jaxobj.splits.newton import Regularizers
 from jaxobj.splits.stats import read_stats
@@ -164,11 +165,6 @@ class Tree:
         """`function` of each output's own trees, stacked along `axis`."""
         apart = dataclasses.replace(self, by_output=False)
         return jax.vmap(function, len(self.stack_shape), axis)(apart)
-
-    def left_codes(self, node: int) -> np.ndarray:
-        """The codes that a categorical node sends left."""
-        bits = np.unpackbits(np.asarray(self.left_categories)[node], bitorder="little")
-        return np.flatnonzero(bits[1:])
 
     @allows_nan
     def condition(self, node: int) -> str:

@@ -11,7 +11,7 @@ from test_trees import assert_greedy
 
 import jaxobj
 from jaxobj.kernels import xla
-from jaxobj.kernels.base import Codes, Level
+from jaxobj.kernels.arrays import Codes, Level
 from jaxobj.kernels.gpu.cuda import CudaKernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # words wrap by design

@@ -15,7 +15,8 @@ from narwhals import Series
 from jaxobj.boosting.export import categories
 from jaxobj.data.columns import in_common_type
 from jaxobj.data.schema import Schema
-from jaxobj.data.sparse import has_sparse_columns, with_dense_columns
+from jaxobj.data.sparse import has_sparse_columns
+from jaxobj.data.sparse_frames import with_dense_columns
 from jaxobj.data.tables import Table, as_table, match_column, matching_columns
 
 

@@ -20,7 +20,7 @@ from llvmlite import binding
 
 from jaxobj._core.process import uninterrupted
 from jaxobj._core.types import PyTree
-from jaxobj.kernels.base import Index
+from jaxobj.kernels.arrays import Index
 from jaxobj.kernels.cpu import ffi_layout, machine_code
 
 _TARGET = "jaxobj_loop"

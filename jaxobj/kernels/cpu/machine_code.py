@@ -23,9 +23,10 @@ from jaxobj.kernels.cpu.operands import ENTRY
 
 ARCHIVE = Path(__file__).with_name("loops.zip")
 _SOURCES = (
-    "base.py",
+    "arrays.py",
     "formulae.py",
     "sparse.py",
+    "walking.py",
     "cpu/ffi_layout.py",
     "cpu/operands.py",
     "cpu/loops/*.py",

@@ -13,23 +13,21 @@ from jax import Array
 
 from jaxobj._core.control import in_groups
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import (
+from jaxobj.kernels.arrays import (
     BUNDLE_BINS,
     Bundles,
     Choice,
     Codes,
     Forest,
     Index,
-    Kernel,
     Layout,
     Level,
-    Partition,
     Paths,
     Question,
-    Scanner,
     Shape,
     Stats,
 )
+from jaxobj.kernels.base import Kernel, Partition, Scanner
 from jaxobj.kernels.cpu.ffi import integers, launch, room
 from jaxobj.kernels.cpu.operands import (
     CACHED_BYTES,
@@ -52,6 +50,7 @@ from jaxobj.kernels.xla import Blocks, by_block
 
 _SHARD_ROWS = 2**16
 _USUAL_DEPTH = 16  # few rows go further, however deep a tree may be
+_FIRST_TREE = 4  # costs as much as so many more, since it has to read the rows
 _SIDE_BY_SIDE_BYTES = 2**23  # of one tree's sums, at most, so that a few stay in the cache
 _STEPS_PER_TASK = 2**15  # a task with fewer steps than this ends before another thread wakes
 
@@ -92,25 +91,18 @@ class NativeKernel(CpuKernel):
         return in_groups(group, arrays, max(3, 2 * cores * _SIDE_BY_SIDE_BYTES // size))
 
     def partition(
-        self, codes: Codes, layout: Layout, stats: Stats, node: Array | None,
+        self, codes: Codes | SparseCodes, layout: Layout, stats: Stats, node: Array | None,
         shape: Shape, *, is_usable: Array | None, shows_sums: bool,
     ) -> Partition:  # fmt: skip
-        if shows_sums or self.axis is not None:  # a sum over devices comes before the gains
-            return super().partition(
-                codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
-            )
-        return _start(codes, layout, stats, node, shape, is_usable, self.members)
-
-    def sparse_partition(
-        self, codes: SparseCodes, layout: Layout, stats: Stats, node: Array | None,
-        shape: Shape, *, is_usable: Array | None, shows_sums: bool,
-    ) -> Partition:  # fmt: skip
-        if shows_sums or shape.roots > 1 or codes.index is None:
-            return super().sparse_partition(
-                codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
-            )
-        return SparsePartition.of(
-            codes.index, codes.by_row.absent, layout, stats, node, shape, is_usable
+        if not shows_sums and self.axis is None:  # a sum over devices comes before the gains
+            if isinstance(codes, Codes):
+                return _start(codes, layout, stats, node, shape, is_usable, self.members)
+            if shape.roots == 1 and codes.index is not None:
+                return SparsePartition.of(
+                    codes.index, codes.by_row.absent, layout, stats, node, shape, is_usable
+                )
+        return super().partition(
+            codes, layout, stats, node, shape, is_usable=is_usable, shows_sums=shows_sums
         )
 
     def own_running_sums(
@@ -141,36 +133,26 @@ class NativeKernel(CpuKernel):
         )
         return ordered, sums
 
-    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
-        return self.forest_sum_in_turns(forest, values, rows, trees, depth, 1)
-
-    def forest_sum_in_turns(
-        self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int, turns: int
-    ) -> Array:
-        trees, steps = jnp.minimum(trees, len(forest.left)), min(depth, _USUAL_DEPTH)
-        most = tasks_for(len(values) * len(forest.left) * steps // 4)
+    def forest_sum(
+        self, forest: Forest, values: Array | SparseRows, rows: Any, trees: Any, depth: int,
+        turns: int,
+    ) -> Array:  # fmt: skip
+        trees = jnp.minimum(trees, len(forest.left))
+        sizes = integers(trees, depth, rows)
+        outputs = [room((len(values), turns * forest.value.shape[2]), forest.value.dtype)]
+        if isinstance(values, SparseRows):
+            work = len(values.columns) + len(values) * len(forest.left) * depth // 4
+            inputs = [sizes, tuple(jax.tree.leaves(values)), forest]
+            tasks = min(len(values), tasks_for(work))
+            return launch("sparse_forest.sum_forest", tasks, inputs, outputs=outputs)[0]
+        steps = min(depth, _USUAL_DEPTH)
+        most = tasks_for(len(values) * (len(forest.left) + _FIRST_TREE) * steps // 4)
         # Most of the rows may be padding, so the tasks are counted once that is known.
-        wanted = jnp.asarray(rows, jnp.int64) * trees * steps // (4 * _STEPS_PER_TASK)
-        return launch(
-            "forest.sum_forest",
-            1 if most == 1 else jnp.clip(wanted, 1, most),
-            [integers(trees, depth, rows), values, forest],
-            outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
-        )[0]
-
-    def sparse_forest_sum(
-        self, forest: Forest, values: SparseRows, rows: Any, trees: Any, depth: int, turns: int
-    ) -> Array:
-        sizes = integers(jnp.minimum(trees, len(forest.left)), depth, rows)
-        return launch(
-            "sparse_forest.sum_forest",
-            min(
-                len(values),
-                tasks_for(len(values.columns) + len(values) * len(forest.left) * depth // 4),
-            ),
-            [sizes, tuple(jax.tree.leaves(values)), forest],
-            outputs=[room((len(values), turns * forest.value.shape[2]), forest.value.dtype)],
-        )[0]
+        wanted = (
+            jnp.asarray(rows, jnp.int64) * (trees + _FIRST_TREE) * steps // (4 * _STEPS_PER_TASK)
+        )
+        counted = 1 if most == 1 else jnp.clip(wanted, 1, most)
+        return launch("forest.sum_forest", counted, [sizes, values, forest], outputs=outputs)[0]
 
     def contributions(
         self, forest: Forest, paths: Paths, values: Array, rows: Any, trees: Any, depth: int,

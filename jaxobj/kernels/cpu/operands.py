@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxobj.kernels.base import Bundles, Choice, Question
+from jaxobj.kernels.arrays import Bundles, Choice, Question
 
 ENTRY = "jaxobj_entry"  # a compiled loop's: a C function from one word to another
 WIDTH = 8  # candidates that a scan takes at a time

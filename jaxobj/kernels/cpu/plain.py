@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.pytree import pytree
-from jaxobj.kernels.base import Codes, Histograms, Index, Kernel, Layout, Level, Shape, Stats
+from jaxobj.kernels.arrays import Codes, Index, Layout, Level, Shape, Stats
+from jaxobj.kernels.base import Histograms, Kernel
 from jaxobj.kernels.xla import Blocks, XlaHistograms, XlaKernel, add_rows, listed
 
 _CHUNK = 2**14  # cells in one scatter, so that they stay in the cache
@@ -23,6 +24,7 @@ class CpuKernel(XlaKernel):
     """It takes things in turn, each in the cache, and loops only over what exists."""
 
     unrolls_levels: ClassVar[bool] = False
+    walked_together: ClassVar[int] = 1
     explained_together: ClassVar[int] = 2**20
 
     def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:

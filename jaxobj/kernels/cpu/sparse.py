@@ -7,17 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import (
-    Choice,
-    Index,
-    Layout,
-    Level,
-    Partition,
-    Question,
-    Scanner,
-    Shape,
-    Stats,
-)
+from jaxobj.kernels.arrays import Choice, Index, Layout, Level, Question, Shape, Stats
+from jaxobj.kernels.base import Partition, Scanner
 from jaxobj.kernels.cpu.ffi import integers, launch, room
 from jaxobj.kernels.cpu.operands import SPARE, Ledger, SparsePool, room_for_answer, room_for_bins
 from jaxobj.kernels.sparse import SparseIndex

@@ -12,18 +12,8 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.pytree import pytree, static
-from jaxobj.kernels.base import (
-    Block,
-    Codes,
-    Forest,
-    Histograms,
-    Index,
-    Layout,
-    Level,
-    Shape,
-    Sides,
-    Stats,
-)
+from jaxobj.kernels.arrays import Block, Codes, Forest, Index, Layout, Level, Shape, Sides, Stats
+from jaxobj.kernels.base import Histograms
 from jaxobj.kernels.gpu import geometry
 from jaxobj.kernels.gpu.geometry import (
     BINS,
@@ -37,7 +27,8 @@ from jaxobj.kernels.gpu.geometry import (
 )
 from jaxobj.kernels.gpu.launch import Launch, run
 from jaxobj.kernels.gpu.plain import GpuKernel, end_to_end
-from jaxobj.kernels.xla import Blocks, route, with_siblings
+from jaxobj.kernels.sides import route
+from jaxobj.kernels.xla import Blocks, with_siblings
 
 _BITS = 62  # of a sum; its sign and its terms' rounding take the other two
 _BLOCKS = 264  # that a large card runs at a time
@@ -90,13 +81,15 @@ class CudaKernel(GpuKernel):
         )
         return moved, order, lists, zeros
 
-    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+    def sum_of_leaves(
+        self, forest: Forest, values: Any, rows: Any, trees: Any, depth: int
+    ) -> Array:
         count, nodes, outputs = forest.value.shape
         shared_bytes = (WARP * (values.shape[1] | 1) + THREADS * outputs) * values.dtype.itemsize
         is_compiled = values.dtype == forest.value.dtype == forest.threshold.dtype
         is_busy = len(values) > 0 and count >= THREADS // WARP  # each warp has a tree
         if not (is_compiled and is_busy and shared_bytes <= geometry.SHARED_BYTES):
-            return super().forest_sum(forest, values, rows, trees, depth)
+            return super().sum_of_leaves(forest, values, rows, trees, depth)
         grid = min(-(-len(values) // WARP), -(-_BLOCKS // self.members)), 1
         return run(
             Launch(f"sum_forest_{values.dtype}", grid, (nodes, depth), shared_bytes),

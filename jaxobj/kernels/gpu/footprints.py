@@ -6,7 +6,7 @@ The factors are upper bounds read off programs compiled for an H100, and tests h
 import math
 
 from jaxobj._core.arrays import float_type
-from jaxobj.kernels.base import Layout
+from jaxobj.kernels.arrays import Layout
 from jaxobj.kernels.gpu.geometry import FEATURES, by_width, padded
 
 WALKED_TOGETHER = 2**25  # leaves that `forest_sum` finds at a time

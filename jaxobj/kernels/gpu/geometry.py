@@ -1,6 +1,6 @@
 """The sizes that the CUDA programs and their callers must agree on."""
 
-from jaxobj.kernels.base import Block, Layout
+from jaxobj.kernels.arrays import Block, Layout
 
 WARP = 32
 THREADS = 512  # in a block

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from jaxobj._core.control import in_groups
-from jaxobj.kernels.base import Forest, Kernel, Layout
+from jaxobj.kernels.arrays import Forest, Layout
+from jaxobj.kernels.base import Kernel
 from jaxobj.kernels.gpu.footprints import EXPLAINED_TOGETHER, WALKED_TOGETHER
 from jaxobj.kernels.gpu.launch import MAX_MEMBERS
 from jaxobj.kernels.sides import goes_left
@@ -39,6 +40,7 @@ class GpuKernel(XlaKernel):
     """It takes things together, and fixes trip counts, since testing one waits for the host."""
 
     unrolls_levels: ClassVar[bool] = True
+    walked_together: ClassVar[int] = WALKED_TOGETHER
     explained_together: ClassVar[int] = EXPLAINED_TOGETHER
 
     def map[S, T](self, function: Callable[[Kernel, S], T], arrays: S, most: int) -> T:
@@ -101,7 +103,9 @@ class GpuKernel(XlaKernel):
             return super().sort(keys)
         return jax.vmap(sequential_vmap(super().sort))(keys)
 
-    def forest_sum(self, forest: Forest, values: Array, rows: Any, trees: Any, depth: int) -> Array:
+    def sum_of_leaves(
+        self, forest: Forest, values: Any, rows: Any, trees: Any, depth: int
+    ) -> Array:
         count, nodes, outputs = forest.value.shape
         root, is_used = nodes * jnp.arange(count, dtype=jnp.int32), jnp.arange(count) < trees
         whole = end_to_end(forest._replace(left=forest.left + root[:, None]))
@@ -126,4 +130,4 @@ class TangentKernel(GpuKernel):
     """What JAX differentiates, on any device. It has no 64-bit integers, and keeps little."""
 
     highest = Kernel.highest
-    forest_sum = XlaKernel.forest_sum
+    sum_of_leaves = XlaKernel.sum_of_leaves

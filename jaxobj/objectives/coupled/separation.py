@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxobj._core.arrays import signs
 from jaxobj._core.control import only_if
+from jaxobj._core.hashing import signs
 from jaxobj._core.jaxprs import bind, flattened, run
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.coupled.row_axis import for_one_row, keeps_rows_apart, row_axes

@@ -6,7 +6,7 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import Question
+from jaxobj.kernels.arrays import Question
 from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, small
 from jaxobj.kernels.cpu.loops.memory import empty
 from jaxobj.kernels.cpu.loops.scan import (

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.base import BUNDLE_BINS, Bundles
+from jaxobj.kernels.arrays import BUNDLE_BINS, Bundles
 from jaxobj.kernels.cpu.loops.compiling import Buffer, inner
 from jaxobj.kernels.cpu.loops.intrinsics import from_entry
 from jaxobj.kernels.cpu.loops.memory import empty

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 from numba import uint32, uint64
-from numba.extending import register_jitable
 
 from jaxobj.kernels.cpu.loops.compiling import inner, share, small
 from jaxobj.kernels.cpu.loops.intrinsics import clear, from_entry
@@ -13,27 +12,10 @@ from jaxobj.kernels.cpu.loops.leaves import find_leaves, find_tops
 from jaxobj.kernels.cpu.loops.memory import empty
 from jaxobj.kernels.cpu.loops.packs import add_pack, load
 from jaxobj.kernels.cpu.operands import WIDTH
+from jaxobj.kernels.walking import goes_right
 
 _WALKED_TOGETHER = 128  # rows that go down a tree side by side, so that their loads overlap
 _KEYED_TOGETHER, _LEAST_KEYED_ROWS = 256, 8
-
-
-@register_jitable
-def _in_set(bits: Any, node: int, value: float) -> bool:
-    is_known = 0 <= value < 8 * bits.shape[1] - 1 and value == int(value)
-    bit = int(value) + 1 if is_known else 0
-    return (bits[node, bit >> 3] >> (bit & 7)) & 1 == 1
-
-
-@register_jitable
-def goes_right(
-    value: Any, node: Any, threshold: Any, missing_left: Any, is_categorical: Any, bits: Any
-) -> Any:
-    """The CUDA kernel is compiled from this too, so run `make ptx` after changing it."""
-    is_right = (value >= threshold[node]) | ((value != value) & ~missing_left[node])
-    if bits.shape[1] and is_categorical[node]:
-        is_right = not _in_set(bits, node, value)
-    return is_right
 
 
 @inner

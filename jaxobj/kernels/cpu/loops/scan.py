@@ -6,7 +6,7 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import ALPHA, GAMMA, MAX_DELTA_STEP, MIN_CHILD_ROWS, MIN_CHILD_WEIGHT
+from jaxobj.kernels.arrays import ALPHA, GAMMA, MAX_DELTA_STEP, MIN_CHILD_ROWS, MIN_CHILD_WEIGHT
 from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, small
 from jaxobj.kernels.cpu.loops.packs import any_of, counting, item, load, pack_like
 from jaxobj.kernels.cpu.loops.pool import are_equal

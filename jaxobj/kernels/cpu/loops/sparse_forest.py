@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.base import Forest
+from jaxobj.kernels.arrays import Forest
 from jaxobj.kernels.cpu.loops.compiling import inner, share
 from jaxobj.kernels.cpu.loops.forest import sum_plainly
 from jaxobj.kernels.cpu.loops.intrinsics import clear

@@ -10,7 +10,7 @@ import numpy as np
 from numba import uint64
 
 from jaxobj.kernels import formulae
-from jaxobj.kernels.base import ALPHA, MIN_CHILD_ROWS, Question
+from jaxobj.kernels.arrays import ALPHA, MIN_CHILD_ROWS, Question
 from jaxobj.kernels.cpu.loops.choice import Desk, choose, desk_for, scan_features
 from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, small
 from jaxobj.kernels.cpu.loops.fill import find_shifts

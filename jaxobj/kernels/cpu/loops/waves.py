@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import uint64
 
-from jaxobj.kernels.base import BUNDLE_BINS
+from jaxobj.kernels.arrays import BUNDLE_BINS
 from jaxobj.kernels.cpu.loops.choice import choose, desk_for, scan_features
 from jaxobj.kernels.cpu.loops.columns import Columns, columns_of, joint_bins, unbundle
 from jaxobj.kernels.cpu.loops.compiling import Buffer, inner, share

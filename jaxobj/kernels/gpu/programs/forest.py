@@ -4,8 +4,8 @@ from typing import Any
 
 from numba import cuda, uint32
 
-from jaxobj.kernels.cpu.loops.forest import goes_right
 from jaxobj.kernels.gpu.geometry import THREADS, WARP
+from jaxobj.kernels.walking import goes_right
 
 _WARPS = THREADS // WARP
 
