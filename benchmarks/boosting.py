@@ -88,13 +88,12 @@ def rounds():
 
 def best_first():
     table("One round at LightGBM's defaults", "Work", "Ours", "LightGBM", "Ratio", "First call")
-    options = dict(max_leaves=31, min_child_rows=20, reg_lambda=0.0, min_child_weight=1e-3)
     params = dict(objective="binary", num_threads=CORES, verbose=-1)
     for rows, features, count in ((10**6, 28, 10), (10**5, 100, 20), (10**4, 20, 100)):
         X, y = classes(rows, features)
         data = lightgbm.Dataset(X, y, params=params).construct()
         theirs = functools.partial(lightgbm.train, params, data, keep_training_booster=True)
-        train = ours("logistic", X, y, None, **options)
+        train = ours("logistic", X, y, None, **peers.AS_LIGHTGBM)
         report_round(f"{rows:,} × {features}", train, {"LightGBM": theirs}, count)
 
 

@@ -10,6 +10,7 @@ from benchmarks.harness import CORES, duration, optional, race, row, table
 from jaxobj import losses
 
 xgboost, lightgbm = optional("xgboost"), optional("lightgbm")
+fit = functools.partial(jaxobj.fit, progress=False)
 RANKERS = ("lambdarank", "pairwise_logistic", "listwise_softmax")
 # The same trees everywhere: depth 6, 256 bins and a learning rate of 0.1.
 XGBOOST = {"max_depth": 6, "eta": 0.1, "nthread": CORES}
@@ -17,13 +18,9 @@ PAIRS_TO_RANK = 30  # LightGBM's default; XGBoost's is 32, and ours is 10
 LIGHTGBM = {"max_depth": 6, "num_leaves": 64, "num_threads": CORES, "verbose": -1}
 
 
-def xgboost_ranker(X, y):
+def xgboost_ranker(X, y, **options):
     data = xgboost.QuantileDMatrix(X, y["label"], qid=y["group"])
-    return functools.partial(
-        xgboost.train,
-        {**XGBOOST, "objective": "rank:ndcg", "lambdarank_num_pair_per_sample": PAIRS_TO_RANK},
-        data,
-    )
+    return functools.partial(xgboost.train, {**XGBOOST, "objective": "rank:ndcg", **options}, data)
 
 
 def lightgbm_ranker(X, y):
@@ -40,7 +37,7 @@ def xgboost_cox(X, y):
 
 def trainer(loss, X, y):
     binned = jaxobj.bin_features(X)
-    return lambda rounds: jaxobj.fit(loss, binned, y, rounds=rounds, max_depth=6, progress=False)
+    return lambda rounds: fit(loss, binned, y, rounds=rounds, max_depth=6)
 
 
 def as_numbers(frame):
@@ -60,7 +57,7 @@ def ranking_scores(fold, rounds):
     is_test = y["group"] % 4 == fold
     train, X_test = (X[~is_test], select(y, ~is_test)), X[is_test]
     margins = {f"jaxobj `{name}`": trainer(name, *train)(rounds).margin(X_test) for name in RANKERS}
-    margins["jaxobj `lambdarank`, defaults"] = jaxobj.fit("lambdarank", *train).margin(X_test)
+    margins["jaxobj `lambdarank`, defaults"] = fit("lambdarank", *train).margin(X_test)
     if lightgbm:
         margins["LightGBM `lambdarank`"] = lightgbm_ranker(*train)(rounds).predict(X_test)
     if xgboost:
@@ -81,7 +78,7 @@ def cox_scores(fold, rounds):
     is_test = np.arange(len(X)) % 4 == fold
     train, X_test = (X[~is_test], select(y, ~is_test)), X[is_test]
     risks = {"jaxobj `cox`": np.asarray(trainer("cox", *train)(rounds).margin(X_test))}
-    risks["jaxobj `cox`, defaults"] = np.asarray(jaxobj.fit("cox", *train).margin(X_test))
+    risks["jaxobj `cox`, defaults"] = np.asarray(fit("cox", *train).margin(X_test))
     if xgboost:
         risks["XGBoost `survival:cox`"] = xgboost_cox(*train)(rounds).inplace_predict(X_test)
     return {name: concordance(risk, select(y, is_test)) for name, risk in risks.items()}
@@ -116,7 +113,8 @@ def speed_cases(rows):
 
 
 def speed(name, loss, X, y, rounds=20, repeats=3):
-    peers = {"XGBoost": xgboost and (xgboost_cox if loss == "cox" else xgboost_ranker)}
+    ranker = functools.partial(xgboost_ranker, lambdarank_num_pair_per_sample=PAIRS_TO_RANK)
+    peers = {"XGBoost": xgboost and (xgboost_cox if loss == "cox" else ranker)}
     peers["LightGBM"] = lightgbm and loss != "cox" and lightgbm_ranker
     trainers = {peer: make(X, y) for peer, make in peers.items() if make}
     own = loss if loss == "cox" else losses.lambdarank.with_params(k=PAIRS_TO_RANK)

@@ -14,7 +14,7 @@ from sklearn.model_selection import cross_val_score
 import jaxobj
 from benchmarks.datasets import synthetic
 from benchmarks.harness import CORES, duration, race, row, seconds, table
-from benchmarks.peers import lightgbm
+from benchmarks.peers import AS_LIGHTGBM, lightgbm
 from jaxobj.sklearn import BoostedRegressor
 
 _FIRST_FIT = """
@@ -66,7 +66,7 @@ def situations():
         times.append(seconds(add))
         model = add()
     row("`fit(init=model, rounds=1)` in a loop", duration(np.median(times)))
-    same = dict(max_leaves=31, min_child_rows=20, rounds=100)  # as LightGBM's defaults
+    same = AS_LIGHTGBM | dict(rounds=100)
     BoostedRegressor(**same).fit(X, y)
     estimators = {"ours": BoostedRegressor(**same)}
     if lightgbm:

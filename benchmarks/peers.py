@@ -11,6 +11,7 @@ xgboost, lightgbm, catboost = map(optional, ("xgboost", "lightgbm", "catboost"))
 ensemble = optional("sklearn.ensemble")
 ON_GPU = jax.default_backend() == "gpu"
 
+AS_LIGHTGBM = dict(max_leaves=31, min_child_rows=20, reg_lambda=0.0, min_child_weight=1e-3)
 XGBOOST_LOSS = {
     "logistic": "binary:logistic",
     "squared_error": "reg:squarederror",
@@ -65,7 +66,7 @@ def trainers(X, y, depth, xgboost_options, lightgbm_options):
 
 
 def by_catboost(loss, X, y, depth, rounds):
-    """Its trees are symmetric, as its users' are. `X` may be a `Pool` of both."""
+    """With its users' symmetric trees and sampling of rows. `X` may be a `Pool` of both."""
     params = dict(loss_function=CATBOOST_LOSS[loss], depth=depth, learning_rate=0.1)
     quiet = dict(thread_count=CORES, verbose=0, allow_writing_files=False)
     return catboost.CatBoost(params | quiet | dict(iterations=rounds)).fit(X, y)

@@ -13,11 +13,9 @@ from scipy.special import expit
 import jaxobj
 from benchmarks.datasets import held_out
 from benchmarks.harness import CORES, duration, race, row, table, versus
-from benchmarks.peers import lightgbm
+from benchmarks.peers import AS_LIGHTGBM, lightgbm
 
-_fit = functools.partial(
-    jaxobj.fit, "logistic", rounds=100, max_leaves=31, min_child_rows=20, progress=False
-)
+_fit = functools.partial(jaxobj.fit, "logistic", rounds=100, progress=False, **AS_LIGHTGBM)
 
 
 def documents(rows, columns, kind):

@@ -29,14 +29,9 @@ def whole_fit(work, X, y, rounds=100, depth=6, wrap=lambda fit: fit, repeats=2):
             jaxobj.fit, "squared_error", rounds=rounds, max_depth=depth, progress=False
         )
     )
-    strategy = {"multi_strategy": "multi_output_tree"} if y.ndim == 2 else {}
     others = {
         "XGBoost": xgboost
-        and (
-            lambda: xgboost.train(
-                peers.xgboost_params(depth, **strategy), peers.xgboost_data(X, y), rounds
-            )
-        ),
+        and (lambda: xgboost.train(peers.xgboost_params(depth), peers.xgboost_data(X, y), rounds)),
         "LightGBM": lightgbm
         and y.ndim == 1
         and (lambda: lightgbm.train(peers.lightgbm_params(depth), lightgbm.Dataset(X, y), rounds)),
@@ -70,7 +65,8 @@ def one_core():
     if len(os.sched_getaffinity(0)) == 1:
         whole_fit("10⁵ × 30, one core", *synthetic(10**5, 30))
     else:
-        code = "import os; os.sched_setaffinity(0, {0}); import benchmarks.sweep as s; s.one_core()"
+        code = "import os; os.sched_setaffinity(0, {%d}); import benchmarks.sweep as s"
+        code = code % min(os.sched_getaffinity(0)) + "; s.one_core()"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 

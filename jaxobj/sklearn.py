@@ -107,13 +107,13 @@ class _Boosted(Growth, BaseEstimator):
         if weight is not None and not weight.any():
             raise ValueError("`sample_weight` is zero in every row. At least one row must count.")
         padded = schema
-        draws_columns = self.colsample != 1 or self.colsample_node != 1
+        draws_columns = self.colsample != 1 or self.colsample_node not in (None, 1)
         counts_columns = draws_columns or self.interactions is not None
         counts_columns |= self.monotone is not None or validation is not None
         if len(rows) <= _FEW_ROWS and not counts_columns and not isinstance(values, SparseRows):
             values, padded = _with_spare_columns(values, schema)
         options = {k: v for k, v in self.get_params(deep=False).items() if k not in _OWN_PARAMS}
-        if self.subsample != 1 or draws_columns:
+        if self.subsample != 1 or draws_columns or self.random_state is not None:
             options["key"] = check_random_state(self.random_state).randint(2**31 - 1)
         data = bin_values(values, padded, max_bins, weight)
         model = fit(
@@ -209,7 +209,8 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
         codes = self._codes(y)
         if isinstance(validation, tuple | list) and len(validation) > 1:
             validation = cast(HeldOut, (validation[0], self._codes(validation[1]), *validation[2:]))
-        self.model_ = self._fit(self._loss(codes), X, codes, sample_weight, offset, validation)
+        loss = self._loss(codes, sample_weight is not None)
+        self.model_ = self._fit(loss, X, codes, sample_weight, offset, validation)
         return self
 
     def predict_proba(self, X: Numbers, *, offset: Numbers | None = None) -> np.ndarray:
@@ -242,13 +243,15 @@ class BoostedClassifier(ClassifierMixin, _Boosted):
             raise ValueError(f"`validation` has classes that `y` lacks: {sorted(unknown)}.")
         return np.argsort(self.order_)[np.searchsorted(self.classes_, y)]
 
-    def _loss(self, codes: np.ndarray) -> Objective:
+    def _loss(self, codes: np.ndarray, has_weights: bool) -> Objective:
         classes = len(self.classes_)
         standard = logistic if classes == 2 else softmax
         objective = standard if self.objective is None else as_objective(self.objective)
         if objective.outputs is None and classes > 2:
             objective = objective.with_options(outputs=classes)
         _, shape = unwrapped(objective).read(codes, None, None)
+        if shape and has_weights:  # a class stays, even if all of its rows have weight 0
+            objective = objective.with_options(outputs=shape[0])
         if objective.link is None:
             objective = objective.with_options(link=(softmax if shape else logistic).link)
         predicted = jax.eval_shape(objective.prediction, np.zeros((1, *shape), np.float32))

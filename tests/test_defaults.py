@@ -103,6 +103,28 @@ def test_small_real_tables_beat_lightgbms_defaults(load, loss):
     assert scores[0] < scores[1]
 
 
+@pytest.mark.parametrize("positives", [3, 5])
+def test_a_handful_of_positives_is_found(positives):
+    y = np.arange(1000) < positives
+    model = fit("logistic", X[OLD] + 10 * np.outer(y, np.eye(5)[0]), y)
+    found, others = (model.margin(X[NEW] + np.eye(5)[0] * shift) for shift in (10, 0))
+    assert np.min(found) > np.quantile(others, 0.99)
+
+
+def test_a_few_heavy_rows_do_not_end_the_trial():
+    truth = 2 * X[:, 3] + SIGNAL
+    for seed in range(12):
+        weight = np.exp(3 * np.random.default_rng(seed).normal(size=1000))
+        ours, peer = (
+            train(X[OLD], (truth + NOISE)[OLD], sample_weight=weight).predict(X[NEW]) - truth[NEW]
+            for train in (
+                functools.partial(fit, "squared_error"),
+                lightgbm.LGBMRegressor(verbose=-1, n_jobs=1).fit,
+            )
+        )
+        assert np.mean(ours**2) < np.mean(peer**2)
+
+
 def test_rare_claims_are_not_overfitted():
     claims = RNG.gamma(2, 500, len(X)) * (RNG.random(len(X)) < 0.05)
     model, loss = fit("tweedie", X[OLD], claims[OLD]), jaxobj.losses.tweedie.loss

@@ -71,8 +71,11 @@ def test_a_parameter_that_rescales_the_labels_is_recovered(rng):
         error = ((y**power - 1) / power - margin) * jnp.exp(-log_scale)
         return error**2 / 2 + log_scale - (power - 1) * jnp.log(y)
 
-    y = (1 + 0.5 * (4 + SIGNAL + rng.normal(0, 0.4, ROWS))) ** 2
-    assert abs(fit(box_cox, X, y, learn=["power", "log_scale"]).learnt["power"] - 0.5) < 0.06
+    # One estimate has a standard error of 0.06, since only a fifth of the rows judge it.
+    labels = (1 + 0.5 * (4 + SIGNAL + rng.normal(0, 0.4, (9, ROWS)))) ** 2
+    powers = [fit(box_cox, X, y, learn=["power", "log_scale"]).learnt["power"] for y in labels]
+    assert abs(np.mean(powers) - 0.5) < 0.06
+    y = labels[0]
     with pytest.raises(ValueError, match="no likelihood in `power`"):
         fit("tweedie", X, y, learn=["power"])
 

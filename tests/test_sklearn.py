@@ -35,6 +35,27 @@ def test_scikit_learns_own_checks(estimator, check, monkeypatch):
     check(estimator)
 
 
+@pytest.mark.slow
+@parametrize_with_checks([BoostedRegressor(), BoostedClassifier()])
+def test_scikit_learns_own_checks_with_no_options(estimator, check, monkeypatch):
+    test_scikit_learns_own_checks(estimator, check, monkeypatch)
+
+
+def test_a_default_classifier_is_repeatable_and_follows_a_seed():
+    a, b, seeded = (
+        BoostedClassifier(random_state=seed).fit(FLOWERS, NAMES).predict_proba(FLOWERS)
+        for seed in (None, None, 1)
+    )
+    np.testing.assert_array_equal(a, b)
+    assert abs(a - seeded).max() > 1e-3
+
+
+def test_a_last_class_of_weight_0_keeps_its_column():
+    model = BoostedClassifier(**SMALL).fit(FLOWERS, NAMES, sample_weight=KINDS < 2)
+    assert model.predict_proba(FLOWERS)[:, 2].max() < 0.01
+    assert model.score(FLOWERS[KINDS < 2], NAMES[KINDS < 2]) == 1
+
+
 def test_padding_changes_nothing_and_shares_a_program(compilations):
     BoostedRegressor(**SMALL).fit(X, Y).predict(X)
     compilations.clear()

@@ -22,7 +22,8 @@ class Fault(enum.Enum):
     LABEL = "`y` is NaN or infinite in row {}. Mend the row, or give it a `sample_weight` of 0."
     LABEL_RANGE = (
         "`y` is outside this loss's range of labels in row {}. Two classes are 0 and 1, more are "
-        "0, 1, 2, …, and counts cannot be negative; the loss's docstring gives its range."
+        "0, 1, 2, …, and counts cannot be negative; the loss's docstring gives its range. A warm "
+        "start cannot add a class: give the first fit `with_options(outputs=…)`."
     )
     WEIGHT = "`sample_weight` is negative or not finite in row {}. Weights must be 0 or more."
     NO_WEIGHT = "`sample_weight` is 0 in every row. At least one row must count."
@@ -71,7 +72,7 @@ class Fault(enum.Enum):
     )
     VALIDATION = (
         "`validation` has a bad label, weight or offset in row {}. Its rows follow the same "
-        "rules as the training rows."
+        "rules as the training rows, and cannot have a class that those lack."
     )
     METRIC_RISES = (
         "`metric` rises as the predictions improve, but lower counts as better, so `patience` "

@@ -145,7 +145,7 @@ def _ranked(problem: Problem, found: _Findings, plan: Plan | None) -> Ranked | N
 
 
 def _smoothing(problem: Problem, rows: Rows) -> Smoothing | None:
-    return Smoothing.of(problem.data, rows) if problem.is_smooth else None
+    return None if problem.easing is None else Smoothing.of(problem.data, rows, problem.easing)
 
 
 _earlier_sums = program(_earlier_trees)

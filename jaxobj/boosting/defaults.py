@@ -23,6 +23,7 @@ _SMOOTH_DEPTH = 7
 # `reg_lambda` and `min_child_weight`. Once a class is told apart its Hessians all but vanish, and
 # the textbook's limits on their sum would stop its trees.
 _TEXTBOOK, _FOR_CLASSES = (1.0, 1.0), (0.3, 0.001)
+_EASING = 0.02  # with a handful of positives, a whole table's cover is little more than 1
 _NODE_SHARE_FOR_CLASSES = 0.5  # or the classes' trees would all lean on the same few features
 _MOST_DRAWN_FROM = 256  # features; with more, as in text, a draw costs more than the search
 
@@ -40,18 +41,12 @@ def _rising_rate(count: Array) -> Array:
 
 
 def chosen_pace(
-    rounds: int | None,
-    rate: LearningRate | None,
-    *,
-    may_choose: bool,
-    has_patience: bool,
-    is_rowwise: bool,
+    rounds: int | None, rate: LearningRate | None, *, may_choose: bool, has_patience: bool
 ) -> Pace:
+    if may_choose and has_patience:
+        return Pace(_PATIENT_ROUNDS, _rising_rate, False, _ROUNDS)
     if may_choose:
-        if has_patience:
-            return Pace(_PATIENT_ROUNDS, _rising_rate, False, _ROUNDS)
-        if is_rowwise:  # other rows cannot be held out one by one
-            return Pace(MOST_ROUNDS, _RATE, True, _ROUNDS)
+        return Pace(MOST_ROUNDS, _RATE, True, _ROUNDS)
     rounds = _ROUNDS if rounds is None else whole_number(rounds, "rounds", 0, MAX_ROUNDS)
     return Pace(rounds, _RATE if rate is None else rate, False, rounds)
 
@@ -62,6 +57,7 @@ class Trees(NamedTuple):
     growth: Growth
     reg_lambda: ArrayLike
     min_child_weight: ArrayLike
+    easing: float  # see `Smoothing`
     key: ArrayLike | None  # for a draw that the user did not ask for
 
 
@@ -110,5 +106,6 @@ def chosen_trees(
         growth,
         ridge if reg_lambda is None else reg_lambda,
         cover if min_child_weight is None else min_child_weight,
+        _EASING if min_child_weight is None else np.inf,
         0 if draws else None,
     )

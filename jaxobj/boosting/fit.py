@@ -21,10 +21,7 @@ from jaxobj.boosting.beginning import Earlier, begin
 from jaxobj.boosting.learning import name_any_runaway
 from jaxobj.boosting.loop import Records, Runner, scan_rounds
 from jaxobj.boosting.model import Model
-from jaxobj.boosting.request import (
-    Request,
-    read_request,
-)
+from jaxobj.boosting.request import Request, read_request
 from jaxobj.boosting.room import require_room_for_trees
 from jaxobj.boosting.rounds import Progress
 from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes

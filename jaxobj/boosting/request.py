@@ -99,6 +99,7 @@ def read_request(
     data, values = _read_features(X, max_bins, categorical, rows.weight, init)
     require_rows(data, "X", len(rows), "y")
     may_choose &= step == "auto" and init is None and rounds is None and learning_rate is None
+    may_choose &= patience is not None or loss.is_rowwise  # a trial holds out single rows
     chosen = chosen_trees(
         loss, rows, shape, given, init, is_auto=step == "auto", shared_trees=shared_trees,
         smooth=smooth, reg_lambda=reg_lambda, min_child_weight=min_child_weight,
@@ -109,7 +110,6 @@ def read_request(
         learning_rate,
         may_choose=may_choose and chosen.are_smooth,
         has_patience=patience is not None,
-        is_rowwise=loss.is_rowwise,
     )
     channels = Channels(int(np.prod(shape)), loss.hessian == "full" and shape != ())
     held_out = None
@@ -138,7 +138,7 @@ def read_request(
         is_auto=step == "auto",
         learnt=learnt,
         by_output=not chosen.are_shared,
-        is_smooth=chosen.are_smooth,
+        easing=scalar(chosen.easing, "easing") if chosen.are_smooth else None,
         to_rank=columns_to_rank(data, rows, chosen.are_smooth) if step == "auto" else (),
     )
     require_room_for_trees(problem, rounds if is_tracing() else likely_rounds)

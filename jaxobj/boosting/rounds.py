@@ -51,7 +51,7 @@ class Problem:
     is_auto: bool = static()
     learnt: dict[str, Array]  # where the parameters in `learn` start
     by_output: bool = static(default=False)  # whether each output has a tree of its own
-    is_smooth: bool = static(default=False)
+    easing: Array | None = None  # for smooth trees; see `Smoothing`
     to_rank: tuple[int, ...] = static(default=())  # columns that may have too many categories
     is_padded: bool = static(default=False)
     is_plain: bool = static(default=False)  # whether rounds are tried without their searches
@@ -59,6 +59,10 @@ class Problem:
     ranked: Ranked | None = None  # `begin` makes it, if there are columns `to_rank`
     smoothing: Smoothing | None = None  # `begin` makes it, if `is_smooth`
     last_round: Array | None = None  # under a trace, if there is room for more
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.easing is not None
 
     @property
     def trees_in_a_round(self) -> int:

@@ -20,8 +20,9 @@ from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
-from jaxobj.steps.marks import fifths
+from jaxobj.steps.marks import BUCKETS, bucket_of, fifths
 from jaxobj.steps.units import count_of
+from jaxobj.trees.sums import leaf_sums
 
 _TRIAL_RATE = 0.3
 _CHECKS = np.array([0, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64, 91, 128, 181, 256], np.int32)
@@ -30,7 +31,9 @@ _FIRST_VERDICT = 4  # the check before which the trial never ends
 _LONGER = 1.25  # since more rows and smaller steps both overfit later
 _ROUNDS_AT_RATE_ONE = 2500  # a longer fit takes both more rounds and larger steps
 _LEAST_ROWS = 20  # held out; fewer could not tell one length from another
-_UNJUDGED = 9  # the check that stands in then
+_UNJUDGED = 7  # the check that stands in then
+_WARY = 9  # up to this check, two heavy rows cannot end the trial: too short is worse than too long
+_HEAVY = 0.02  # of the weight that is held out
 
 _LENGTHS = _LONGER * _TRIAL_RATE * np.maximum(_CHECKS, 1)
 _ROUNDS = np.ceil(np.sqrt(_ROUNDS_AT_RATE_ONE * _LENGTHS)).astype(np.int32)
@@ -39,13 +42,14 @@ MOST_ROUNDS = int(_ROUNDS[-1])
 
 class _Judges(NamedTuple):
     rows: Rows
-    first_losses: Array
+    buckets: Array  # in which copies of a row count as one
+    is_heavy: Array  # for each bucket
 
 
 class _Standing(NamedTuple):
     check: Array  # the next one
-    best: Array
-    score: Array  # the best change in the judges' loss, which an outlier's size cannot drown
+    chosen: Array
+    losses: Array  # the judges', at the best check
     is_over: Array
 
 
@@ -59,9 +63,11 @@ def _without_a_fifth(
     is_held = fifths(rows, problem.smoothing.marks) == 1  # the first may be held back already
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
-    score = jnp.zeros((), losses.dtype)
-    standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, score, is_over)
-    judges = _Judges(held, jnp.where(is_held, losses, 0))
+    first_losses = jnp.where(is_held, losses, 0)
+    standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
+    buckets = bucket_of(problem.smoothing.marks)
+    weights = leaf_sums(held.weighted(jnp.ones_like(losses)), buckets, BUCKETS, rows.shards)
+    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum())
     return training, jnp.where(is_held, 0, losses), judges, standing
 
 
@@ -70,12 +76,14 @@ def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Stan
     """The rows that are held out have weight 0, so the rounds have kept their margins too."""
     objective = objective.with_learnt(progress.learnt)
     losses = objective.row_losses(progress.position.margin(held.rows), held.rows)
-    score = held.rows.total(losses - held.first_losses)
-    is_best = ~before.is_over & ~progress.is_stopped & (score < before.score)
-    check, best = before.check, jnp.where(is_best, before.check, before.best)
-    is_stale = (check - best >= _PATIENCE) & (check >= _FIRST_VERDICT)
-    is_over = before.is_over | progress.is_stopped | is_stale | (check == len(_CHECKS) - 1)
-    return _Standing(check + 1, best, jnp.where(is_best, score, before.score), is_over)
+    # Row by row, so that an outlier's size cannot drown the change.
+    rises = leaf_sums(losses - before.losses, held.buckets, BUCKETS, held.rows.shards)
+    check, is_on = before.check, ~before.is_over & ~progress.is_stopped
+    doubt = 2 * jnp.where(held.is_heavy & (check <= _WARY), rises, 0).max()
+    chosen = jnp.where(is_on & (rises.sum() < doubt), check, before.chosen)
+    is_stale = (check - chosen >= _PATIENCE) & (check >= _FIRST_VERDICT)
+    losses = jnp.where(is_on & (rises.sum() < 0), losses, before.losses)
+    return _Standing(check + 1, chosen, losses, ~is_on | is_stale | (check == len(_CHECKS) - 1))
 
 
 def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
@@ -101,7 +109,7 @@ def chosen_rounds(problem: Problem, progress: Progress, bar: Bar) -> int:
             break
         progress, _ = runner.run(progress, rounds)
         standing = _judged(problem.objective, held, progress, standing)
-    return int(_ROUNDS[jax.device_get(standing.best)])
+    return int(_ROUNDS[jax.device_get(standing.chosen)])
 
 
 @program
@@ -118,7 +126,7 @@ def traced_rounds(problem: Problem, progress: Progress) -> Array:
     _, standing = lax.while_loop(
         lambda carry: in_any_member(~carry[1].is_over), next_check, (progress, standing)
     )
-    return jnp.asarray(_ROUNDS)[standing.best]
+    return jnp.asarray(_ROUNDS)[standing.chosen]
 
 
 def paced_for(problem: Problem, rounds: Array | int) -> Problem:

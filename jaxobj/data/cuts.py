@@ -17,7 +17,7 @@ from jaxobj.kernels.xla import listed
 
 _SUMMARY_SIZE = 2**14  # values that a device offers the others, for each feature
 _CELLS_AT_A_TIME = 2**24
-_ROWS_TO_SHARE = 2**15  # with fewer, threads only wait for Python's lock
+_ROWS_TO_SHARE = 2**12  # for each thread; with fewer, they only wait for Python's lock
 
 
 def between[A: (np.ndarray, Array)](xp: ModuleType, lower: A, upper: A) -> A:

@@ -134,7 +134,8 @@ class XlaKernel(Kernel):
             lambda x: x.reshape(rounds, turns, *x.shape[1:]).swapaxes(0, 1), forest
         )
         most = self.walked_together // max(1, len(values) * rounds)
-        return self.map(turn, by_turn, most)[..., 0].T
+        sums = self.map(turn, by_turn, most).swapaxes(0, 1)
+        return sums.reshape(len(values), turns * forest.value.shape[2])
 
     def contributions(
         self, forest: Forest, paths: Paths, values: Array, rows: Array, trees: Array, depth: int,

@@ -33,14 +33,15 @@ class Smoothing(NamedTuple):
     marks: Array
     is_common: Array
     share: Array  # of a tree's cover: a split of that much counts for half
+    easing: Array  # the most of its cover that `min_child_weight` may ask for
 
     @classmethod
-    def of(cls, data: BinnedData, rows: Rows) -> "Smoothing":
+    def of(cls, data: BinnedData, rows: Rows, easing: Array) -> "Smoothing":
         marks, weight = by_features(data), lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
         filled = leaf_sums(weight, bucket_of(marks), BUCKETS, rows.shards)[:, 0]
         is_common = (filled > _COMMON * filled.sum())[bucket_of(marks)]
         share = _HALF_COUNT * lax.rsqrt(count_of(rows))
-        return cls(marks, with_rows_on(rows.shards, is_common), share)
+        return cls(marks, with_rows_on(rows.shards, is_common), share, easing)
 
     def growing(self, grow: Grow, index: Array, shards: RowShards | None) -> Grow:
         """`grow` on this round's half of the rows, with the weights and covers of them all."""
@@ -51,8 +52,12 @@ class Smoothing(NamedTuple):
             g: Array, h: Array, rules: Regularizers, limits: Limits, counts: Array | None
         ) -> tuple[Tree, Array]:
             half_g, half_h = (jnp.where(along_rows(is_drawn, x), x, 0) for x in (g, h))
-            tree, leaf = grow(half_g, half_h, rules, limits, is_drawn & (counts is None or counts))
             channels, stats = Channels.of(g, h), jnp.hstack(as_columns(g, h))
+            bend = Rows(None, shards=shards).total(as_columns(g, h)[1])
+            whole = cover(channels.unpack(jnp.pad(bend, (channels.outputs, 0))), rules)
+            least = jnp.fmin(rules.min_child_weight, lax.stop_gradient(self.easing * abs(whole)))
+            eased = dataclasses.replace(rules, min_child_weight=least)
+            tree, leaf = grow(half_g, half_h, eased, limits, is_drawn & (counts is None or counts))
             value, sums = node_weights(tree, leaf, stats, channels, rules, shards)
             if limits.monotone is not None:
                 value = constrain(tree, value, limits.monotone)

@@ -122,7 +122,7 @@ class GpuKernel(XlaKernel):
             node = lax.fori_loop(0, -(-depth // _LEVELS_A_KERNEL), lambda _, own: run(own), node)
             return jnp.where(is_used[None, :, None], whole.value[node], 0).sum(1)
 
-        most = min(WALKED_TOGETHER // (count * outputs), _CHUNK // values.shape[1])
+        most = min(self.walked_together // (count * outputs), _CHUNK // values.shape[1])
         return in_groups(add_trees, values, most)
 
 
