@@ -122,9 +122,7 @@ def step_rules():
     y = (y > 0).astype(np.float32)
     train = ours("logistic", X, y)
     report_round("logistic, `auto`", train, {"`newton`": ours("logistic", X, y, step="newton")}, 20)
-    report_round(
-        "XLA kernel", with_kernel("xla", train), peers.builtin_trainers("logistic", X, y), 5
-    )
+    report_round("XLA kernel", with_kernel("xla", train), {"the Numba kernel": train}, 5)
 
 
 def cross_validation():

@@ -125,6 +125,20 @@ def test_a_few_heavy_rows_do_not_end_the_trial():
         assert np.mean(ours**2) < np.mean(peer**2)
 
 
+def test_a_scale_is_not_sharpened_beyond_what_few_rows_can_judge():
+    @jaxobj.objective(outputs=2)
+    def gumbel(margin, y):
+        z = jnp.exp(margin[1]) * (margin[0] - y)
+        return jnp.exp(z) - z - margin[1]
+
+    y = 2 * X[:, 3] + SIGNAL + NOISE / 10
+    model, new = fit(gumbel, X[:500], y[:500]), (y - 4 * (np.arange(len(y)) % 200 == 0))[NEW]
+    longest = fit(gumbel, X[:500], y[:500], rounds=490, learning_rate=490 / 2500)
+    ours, unchecked = (gumbel.loss(own.margin(X[NEW]), new) for own in (model, longest))
+    assert model.rounds < 200
+    assert ours < unchecked / 2
+
+
 def test_rare_claims_are_not_overfitted():
     claims = RNG.gamma(2, 500, len(X)) * (RNG.random(len(X)) < 0.05)
     model, loss = fit("tweedie", X[OLD], claims[OLD]), jaxobj.losses.tweedie.loss

@@ -34,6 +34,8 @@ _LEAST_ROWS = 20  # held out; fewer could not tell one length from another
 _UNJUDGED = 7  # the check that stands in then
 _WARY = 9  # up to this check, two heavy rows cannot end the trial: too short is worse than too long
 _HEAVY = 0.02  # of the weight that is held out
+# As a scale sharpens, a rare row costs ever more, and a few judges may have none.
+_ROWS_FOR_A_ROUND = 5  # held out, for each round of the trial, if an output sets a scale
 
 _LENGTHS = _LONGER * _TRIAL_RATE * np.maximum(_CHECKS, 1)
 _ROUNDS = np.ceil(np.sqrt(_ROUNDS_AT_RATE_ONE * _LENGTHS)).astype(np.int32)
@@ -44,6 +46,7 @@ class _Judges(NamedTuple):
     rows: Rows
     buckets: Array  # in which copies of a row count as one
     is_heavy: Array  # for each bucket
+    last_check: Array
 
 
 class _Standing(NamedTuple):
@@ -60,6 +63,7 @@ def _without_a_fifth(
     """The rows that train and their losses, the others, and the standing at first."""
     rows, losses = problem.rows, progress.position.losses
     assert problem.smoothing is not None
+    assert problem.plan is not None
     is_held = fifths(rows, problem.smoothing.marks) == 1  # the first may be held back already
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
@@ -67,7 +71,9 @@ def _without_a_fifth(
     standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
     buckets = bucket_of(problem.smoothing.marks)
     weights = leaf_sums(held.weighted(jnp.ones_like(losses)), buckets, BUCKETS, rows.shards)
-    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum())
+    can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count_of(held)) | ~problem.plan.look.has_scale
+    last_check = jnp.maximum(can_judge.sum(), _UNJUDGED)
+    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum(), last_check)
     return training, jnp.where(is_held, 0, losses), judges, standing
 
 
@@ -83,7 +89,7 @@ def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Stan
     chosen = jnp.where(is_on & (rises.sum() < doubt), check, before.chosen)
     is_stale = (check - chosen >= _PATIENCE) & (check >= _FIRST_VERDICT)
     losses = jnp.where(is_on & (rises.sum() < 0), losses, before.losses)
-    return _Standing(check + 1, chosen, losses, ~is_on | is_stale | (check == len(_CHECKS) - 1))
+    return _Standing(check + 1, chosen, losses, ~is_on | is_stale | (check == held.last_check))
 
 
 def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
