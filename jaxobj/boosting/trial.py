@@ -34,8 +34,9 @@ _LEAST_ROWS = 20  # held out; fewer could not tell one length from another
 _UNJUDGED = 7  # the check that stands in then
 _WARY = 9  # up to this check, two heavy rows cannot end the trial: too short is worse than too long
 _HEAVY = 0.02  # of the weight that is held out
-# As a scale sharpens, a rare row costs ever more, and a few judges may have none.
-_ROWS_FOR_A_ROUND = 5  # held out, for each round of the trial, if an output sets a scale
+# As a scale sharpens, a rare row in a thin tail costs ever more, and a few judges may have none.
+_ROWS_FOR_A_ROUND = 5  # held out, for each round of the trial, with such a tail
+_THIN = 0.1  # one row's share of the cost of ignoring the features, which shows such a tail
 
 _LENGTHS = _LONGER * _TRIAL_RATE * np.maximum(_CHECKS, 1)
 _ROUNDS = np.ceil(np.sqrt(_ROUNDS_AT_RATE_ONE * _LENGTHS)).astype(np.int32)
@@ -46,7 +47,7 @@ class _Judges(NamedTuple):
     rows: Rows
     buckets: Array  # in which copies of a row count as one
     is_heavy: Array  # for each bucket
-    last_check: Array
+    last_safe_check: Array  # with a thin tail
 
 
 class _Standing(NamedTuple):
@@ -72,9 +73,17 @@ def _without_a_fifth(
     buckets = bucket_of(problem.smoothing.marks)
     weights = leaf_sums(held.weighted(jnp.ones_like(losses)), buckets, BUCKETS, rows.shards)
     can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count_of(held)) | ~problem.plan.look.has_scale
-    last_check = jnp.maximum(can_judge.sum(), _UNJUDGED)
-    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum(), last_check)
+    last_safe = jnp.maximum(can_judge.sum(), _UNJUDGED)
+    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum(), last_safe)
     return training, jnp.where(is_held, 0, losses), judges, standing
+
+
+def _has_thin_tail(objective: RowLoss, held: _Judges, margin: Array, losses: Array) -> Array:
+    """At the mean margin, the scale is as sharp as ever and each row is an outlier."""
+    rows = held.rows
+    blind = objective.row_losses(rows.at_constant(rows.mean(margin)), rows)
+    costs = leaf_sums(blind - losses, held.buckets, BUCKETS, rows.shards)
+    return ~(costs.max() <= _THIN * abs(costs).sum())
 
 
 @program
@@ -88,8 +97,12 @@ def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Stan
     doubt = 2 * jnp.where(held.is_heavy & (check <= _WARY), rises, 0).max()
     chosen = jnp.where(is_on & (rises.sum() < doubt), check, before.chosen)
     is_stale = (check - chosen >= _PATIENCE) & (check >= _FIRST_VERDICT)
+    is_over = ~is_on | is_stale | (check == len(_CHECKS) - 1)
+    if (trees := progress.position.trees).ndim > 1:
+        margin = trees + progress.position.intercept[None]
+        is_over |= (check >= held.last_safe_check) & _has_thin_tail(objective, held, margin, losses)
     losses = jnp.where(is_on & (rises.sum() < 0), losses, before.losses)
-    return _Standing(check + 1, chosen, losses, ~is_on | is_stale | (check == held.last_check))
+    return _Standing(check + 1, chosen, losses, is_over)
 
 
 def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
