@@ -144,8 +144,13 @@ def _ranked(problem: Problem, found: _Findings, plan: Plan | None) -> Ranked | N
     return with_ranks(problem.data, problem.to_rank, rows, g, problem.is_smooth)
 
 
-def _smoothing(problem: Problem, rows: Rows) -> Smoothing | None:
-    return None if problem.easing is None else Smoothing.of(problem.data, rows, problem.easing)
+def _smoothing(problem: Problem, found: _Findings) -> Smoothing | None:
+    if problem.easing is None:
+        return None
+    # Any other curvature's unit stands for as many rows as a leaf needs, which must not be eased.
+    look = found.look
+    is_bounded = look is not None and look.trusts_newton & ~jnp.isnan(look.peak).any()
+    return Smoothing.of(problem.data, found.rows, jnp.where(is_bounded, problem.easing, jnp.inf))
 
 
 _earlier_sums = program(_earlier_trees)
@@ -186,7 +191,7 @@ def _settle(
         position, predicted, held_out, done, done, best_score, ~status.ok, status, found.together,
         learnt, learnt, overlap,
     )  # fmt: skip
-    return Settled(rows, plan, ranked, _smoothing(problem, rows), screened), progress
+    return Settled(rows, plan, ranked, _smoothing(problem, found), screened), progress
 
 
 @program(static_argnames="is_reweighted")
@@ -202,7 +207,7 @@ def revise(
     ranked = _ranked(problem, found, plan) if is_reweighted else problem.ranked
     if jax.tree.map(jnp.shape, together) == jax.tree.map(jnp.shape, progress.together):
         together = progress.together  # its prices still hold, or soon will
-    return Settled(rows, plan, ranked, _smoothing(problem, rows)), dataclasses.replace(
+    return Settled(rows, plan, ranked, _smoothing(problem, found)), dataclasses.replace(
         progress,
         together=together,
         position=Position.at(problem.objective, rows, intercept, trees),

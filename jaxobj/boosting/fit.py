@@ -72,6 +72,7 @@ def fit(request: Request) -> Model:
     - `shared_trees`: whether one tree serves all the outputs. If None, classes and columns of
       labels get a tree each, unless the Hessian is full.
     - `reg_lambda`, `min_child_weight`: 1 if None; 0.3 and 0.001 with a smooth tree for each class.
+      For rare positives, a smooth tree lowers that `min_child_weight` to 2% of its cover.
     - `step`: `"auto"` trains any loss; `"newton"` is the textbook step and nothing else.
     - `subsample`, `colsample`: the share of rows and of features drawn for each tree, from `key`.
     - `colsample_node`: each of those features' chance to be drawn for a node. If None, it is 1, or

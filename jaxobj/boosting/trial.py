@@ -72,7 +72,8 @@ def _without_a_fifth(
     standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
     buckets = bucket_of(problem.smoothing.marks)
     weights = leaf_sums(held.weighted(jnp.ones_like(losses)), buckets, BUCKETS, rows.shards)
-    can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count_of(held)) | ~problem.plan.look.has_scale
+    count = jnp.minimum(count_of(held), held.counts().sum())
+    can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~problem.plan.look.has_scale
     last_safe = jnp.maximum(can_judge.sum(), _UNJUDGED)
     judges = _Judges(held, buckets, weights > _HEAVY * weights.sum(), last_safe)
     return training, jnp.where(is_held, 0, losses), judges, standing
