@@ -65,8 +65,8 @@ def one_core():
     if len(os.sched_getaffinity(0)) == 1:
         whole_fit("10⁵ × 30, one core", *synthetic(10**5, 30))
     else:
-        code = "import os; os.sched_setaffinity(0, {%d}); import benchmarks.sweep as s"
-        code = code % min(os.sched_getaffinity(0)) + "; s.one_core()"
+        pin = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
+        code = f"{pin}; import benchmarks.sweep as s; s.one_core()"
         subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -20,7 +20,7 @@ from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
-from jaxobj.steps.marks import BUCKETS, bucket_of, fifths
+from jaxobj.steps.marks import BUCKETS, bucket_of, fifths, heavy_buckets
 from jaxobj.steps.units import count_of
 from jaxobj.trees.sums import leaf_sums
 
@@ -33,7 +33,6 @@ _ROUNDS_AT_RATE_ONE = 2500  # a longer fit takes both more rounds and larger ste
 _LEAST_ROWS = 20  # held out; fewer could not tell one length from another
 _UNJUDGED = 7  # the check that stands in then
 _WARY = 9  # up to this check, two heavy rows cannot end the trial: too short is worse than too long
-_HEAVY = 0.02  # of the weight that is held out
 # As a scale sharpens, a rare row in a thin tail costs ever more, and a few judges may have none.
 _ROWS_FOR_A_ROUND = 5  # held out, for each round of the trial, with such a tail
 _THIN = 0.1  # one row's share of the cost of ignoring the features, which shows such a tail
@@ -65,17 +64,16 @@ def _without_a_fifth(
     rows, losses = problem.rows, progress.position.losses
     assert problem.smoothing is not None
     assert problem.plan is not None
-    is_held = fifths(rows, problem.smoothing.marks) == 1  # the first may be held back already
+    marks = problem.smoothing.marks
+    is_held = fifths(rows, marks) == 1  # the first may be held back already
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
     first_losses = jnp.where(is_held, losses, 0)
     standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
-    buckets = bucket_of(problem.smoothing.marks)
-    weights = leaf_sums(held.weighted(jnp.ones_like(losses)), buckets, BUCKETS, rows.shards)
     count = jnp.minimum(count_of(held), held.counts().sum())
     can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~problem.plan.look.has_scale
     last_safe = jnp.maximum(can_judge.sum(), _UNJUDGED)
-    judges = _Judges(held, buckets, weights > _HEAVY * weights.sum(), last_safe)
+    judges = _Judges(held, bucket_of(marks), heavy_buckets(marks, held)[:, None], last_safe)
     return training, jnp.where(is_held, 0, losses), judges, standing
 
 

@@ -11,15 +11,24 @@ from jaxobj._core.hashing import GOLDEN, mixed
 from jaxobj.data.binned import BinnedData
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import with_rows_on
+from jaxobj.trees.sums import leaf_sums
 
 _FEW_COPIES = 10  # that are never common, however small the table
 _FIFTH = np.uint32(2**32 // 5)  # of all marks
 BUCKETS = 4096
+_HEAVY = 0.02  # of the weight
 _COMMON = 0.005  # of the rows: with values that common, holding some back would bias the rest
 
 
 def bucket_of(marks: Array) -> Array:
     return (marks // (2**32 // BUCKETS)).astype(jnp.int32)
+
+
+def heavy_buckets(marks: Array, rows: Rows) -> Array:
+    """For each bucket, whether it holds much of the rows' weight."""
+    weight = jax.lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
+    filled = leaf_sums(weight, bucket_of(marks), BUCKETS, rows.shards)[:, 0]
+    return filled > _HEAVY * filled.sum()
 
 
 def _mark(values: Array) -> Array:

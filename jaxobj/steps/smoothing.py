@@ -17,29 +17,27 @@ from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import RowShards, with_rows_on
 from jaxobj.splits.newton import Regularizers, cover
 from jaxobj.splits.stats import Channels, as_columns
-from jaxobj.steps.marks import BUCKETS, bucket_of, by_features
+from jaxobj.steps.marks import bucket_of, by_features, heavy_buckets
 from jaxobj.steps.units import count_of
 from jaxobj.trees.grow import Grow
 from jaxobj.trees.limits import Limits
 from jaxobj.trees.monotone import constrain
-from jaxobj.trees.sums import leaf_sums, node_weights
+from jaxobj.trees.sums import node_weights
 from jaxobj.trees.tree import Tree
 
 _HALF_COUNT = 2.5  # times the root of the rows: a split of so many counts for half
-_COMMON = 1 / 50  # of the weight: without rows this alike, a tree would miss a part of the table
 
 
 class Smoothing(NamedTuple):
     marks: Array
-    is_common: Array
+    is_common: Array  # without rows this alike, a tree would miss a part of the table
     share: Array  # of a tree's cover: a split of that much counts for half
     easing: Array  # the most of its cover that `min_child_weight` may ask for
 
     @classmethod
     def of(cls, data: BinnedData, rows: Rows, easing: Array) -> "Smoothing":
-        marks, weight = by_features(data), lax.stop_gradient(rows.weighted(jnp.ones(len(rows))))
-        filled = leaf_sums(weight, bucket_of(marks), BUCKETS, rows.shards)[:, 0]
-        is_common = (filled > _COMMON * filled.sum())[bucket_of(marks)]
+        marks = by_features(data)
+        is_common = heavy_buckets(marks, rows)[bucket_of(marks)]
         share = _HALF_COUNT * lax.rsqrt(count_of(rows))
         return cls(marks, with_rows_on(rows.shards, is_common), share, easing)
 
