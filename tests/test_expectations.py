@@ -31,7 +31,7 @@ def test_rows_of_weight_zero_cannot_outvote_the_others():
     estimator = BoostedRegressor().fit(features, y, sample_weight=[0, 0, 1, 1])
     without = BoostedRegressor().fit(features[2:], y[2:])
     assert_allclose(estimator.predict(features), without.predict(features), atol=1e-6)
-    assert estimator.predict([[1, 0]])[0] > 0.5
+    assert estimator.predict([[1, 0]])[0] > 0.9
 
 
 def test_a_gap_is_a_value_that_can_decide():

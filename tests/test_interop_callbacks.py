@@ -1,5 +1,6 @@
 """The adapters inside a user's own training call."""
 
+import concurrent.futures
 import pickle
 
 import lightgbm
@@ -141,6 +142,18 @@ def test_without_safe_the_host_gets_the_true_hessian():
     g, h = adapter.objective(Y, Y + 1)
     np.testing.assert_allclose(g, 0.2, rtol=1e-6)
     assert not h.any()
+
+
+def test_catboosts_threads_see_a_change_to_the_loss_between_rounds():
+    target = {"shift": 0.0}
+    adapter = interop.CatBoostAdapter(lambda m, y: (m - y - target["shift"]) ** 2 / 2, Y)
+    ask = adapter.params["loss_function"].calc_ders_range
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        for shift in (0.0, 3.0, 0.0):
+            target["shift"] = shift
+            chunks = pool.map(lambda _: ask(np.zeros(500), Y[:500], None), range(16))
+            for chunk in chunks:
+                np.testing.assert_allclose(chunk[:, 0], Y[:500] + shift, rtol=1e-6)
 
 
 def test_catboosts_chunks_share_one_program_and_one_unit(compilations):

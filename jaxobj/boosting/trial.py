@@ -31,10 +31,12 @@ _FIRST_VERDICT = 4  # the check before which the trial never ends
 _LONGER = 1.25  # since more rows and smaller steps both overfit later
 _ROUNDS_AT_RATE_ONE = 2500  # a longer fit takes both more rounds and larger steps
 _LEAST_ROWS = 20  # held out; fewer could not tell one length from another
-_UNJUDGED = 7  # the check that stands in then
-_WARY = 9  # up to this check, two heavy rows cannot end the trial: too short is worse than too long
+# Too short is worse than too long, so this check stands in then, and up to it two heavy rows
+# cannot end the trial.
+_UNJUDGED = 9
 # As a scale sharpens, a rare row in a thin tail costs ever more, and a few judges may have none.
 _ROWS_FOR_A_ROUND = 5  # held out, for each round of the trial, with such a tail
+_ALWAYS_SAFE = 7  # the check that it may reach however few they are
 _THIN = 0.1  # one row's share of the cost of ignoring the features, which shows such a tail
 
 _LENGTHS = _LONGER * _TRIAL_RATE * np.maximum(_CHECKS, 1)
@@ -72,7 +74,7 @@ def _without_a_fifth(
     standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
     count = jnp.minimum(count_of(held), held.counts().sum())
     can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~problem.plan.look.has_scale
-    last_safe = jnp.maximum(can_judge.sum(), _UNJUDGED)
+    last_safe = jnp.maximum(can_judge.sum(), _ALWAYS_SAFE)
     judges = _Judges(held, bucket_of(marks), heavy_buckets(marks, held)[:, None], last_safe)
     return training, jnp.where(is_held, 0, losses), judges, standing
 
@@ -93,7 +95,7 @@ def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Stan
     # Row by row, so that an outlier's size cannot drown the change.
     rises = leaf_sums(losses - before.losses, held.buckets, BUCKETS, held.rows.shards)
     check, is_on = before.check, ~before.is_over & ~progress.is_stopped
-    doubt = 2 * jnp.where(held.is_heavy & (check <= _WARY), rises, 0).max()
+    doubt = 2 * jnp.where(held.is_heavy & (check <= _UNJUDGED), rises, 0).max()
     chosen = jnp.where(is_on & (rises.sum() < doubt), check, before.chosen)
     is_stale = (check - chosen >= _PATIENCE) & (check >= _FIRST_VERDICT)
     is_over = ~is_on | is_stale | (check == len(_CHECKS) - 1)

@@ -11,7 +11,7 @@ import math
 import pathlib
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import jax
@@ -28,6 +28,7 @@ from jaxobj.interop import derivatives
 from jaxobj.interop.adapter import Adapter, Batch
 from jaxobj.interop.arguments import host_array, host_weights, merged
 from jaxobj.losses import LossLike, as_objective
+from jaxobj.objectives.rowwise import RowLoss
 
 if TYPE_CHECKING:
     from catboost import CatBoost, CatBoostRegressor
@@ -100,22 +101,20 @@ class CatBoostAdapter(Adapter):
         order = derivatives.downhill(self._known(Rows(y)), self.intercept, Rows(y))
         return np.argsort(np.asarray(order), kind="stable")
 
-    def _chunk(
-        self, margin: np.ndarray, label: np.ndarray, weight: np.ndarray | None, size: int
-    ) -> np.ndarray:
+    def _chunk(self, shown: Batch, size: int, known: Callable[[Rows], RowLoss]) -> np.ndarray:
         """Each row's −gradient, then its −Hessian."""
+        margin, label, weight, _ = shown
         rows, dtype = len(margin), float_type()
         y = jax.tree.map(lambda x: _padded(x, size, x.dtype), self._labels(label, rows))
-        arguments = (
-            self._known(Rows(y)),
-            self._start,
-            _padded(margin.reshape(rows, *self._shape), size, dtype),
-            y,
-            _padded(np.ones(rows) if weight is None else weight, size, dtype),
-        )
-        quick = [derivatives.convex_chunk] if self._trusts_newton and size > 1 else []
-        for program in (*quick, derivatives.chunk):
-            result = np.asarray(program(*arguments))[:rows].copy()  # a read-only one is ignored
+        objective, start = known(Rows(y)), self._start
+        margin = _padded(margin.reshape(rows, *self._shape), size, dtype)
+        weight = _padded(np.ones(rows) if weight is None else weight, size, dtype)
+        attempts: list[tuple[Callable[..., object], object]] = [(derivatives.chunk, start)]
+        if start is not None and self._trusts_newton and size > 1:
+            attempts.insert(0, (derivatives.convex_chunk, start.unit))
+        for program, found in attempts:
+            result = np.asarray(program(objective, found, margin, y, weight))
+            result = result[:rows].copy()  # a read-only one is ignored
             if np.isfinite(result).all():
                 return result
         raise ValueError(
@@ -137,6 +136,22 @@ class _OneOutput:
 
     def __init__(self, adapter: CatBoostAdapter) -> None:
         self.adapter = adapter
+        self._calls: list[None] = []  # that have begun and not ended
+        self._objective: RowLoss | None = None
+
+    def _known(self, rows: Rows) -> RowLoss:
+        self._objective = self._objective or self.adapter._known(rows)
+        return self._objective
+
+    def _in_turn(self, shown: Batch, size: int) -> np.ndarray:
+        """Calls that overlap are of one round, so the user cannot change the loss between them."""
+        self._calls.append(None)
+        with _ONE_AT_A_TIME:
+            try:
+                return self.adapter._chunk(shown, size, self._known)
+            finally:
+                self._calls.pop()
+                self._objective = self._objective if self._calls else None
 
     def __deepcopy__(self, memo: object) -> "_OneOutput":
         return self  # or scikit-learn's `clone` refuses the estimator
@@ -147,8 +162,7 @@ class _OneOutput:
     def calc_ders_range(
         self, margin: np.ndarray, label: np.ndarray, weight: np.ndarray | None
     ) -> np.ndarray:
-        with _ONE_AT_A_TIME:
-            return self.adapter._chunk(margin, label, weight, -(-len(margin) // _CHUNK) * _CHUNK)
+        return self._in_turn(Batch(margin, label, weight), -(-len(margin) // _CHUNK) * _CHUNK)
 
     def evaluate(
         self, margins: Sequence[np.ndarray], label: np.ndarray, weight: np.ndarray | None
@@ -173,8 +187,7 @@ def _several_outputs() -> type:
         def calc_ders_multi(
             self, margin: np.ndarray, label: np.ndarray, weight: float
         ) -> tuple[list[float], list[list[float]]]:
-            with _ONE_AT_A_TIME:
-                result = self.adapter._chunk(margin[None], label, np.array([weight]), 1)
+            result = self._in_turn(Batch(margin[None], label, np.array([weight])), 1)
             gradient, *hessian = result.reshape(-1, len(margin)).tolist()
             return gradient, hessian
 

@@ -66,15 +66,13 @@ def chunk(
 
 
 @program
-def convex_chunk(
-    objective: RowLoss, start: Start, margin: Array, y: PyTree, weight: Array
-) -> Array:
+def convex_chunk(objective: RowLoss, unit: Array, margin: Array, y: PyTree, weight: Array) -> Array:
     """A quicker `chunk` for one output, with NaN where a slope has no positive curvature."""
 
     def row(entries: tuple[Array, PyTree, Array]) -> Array:
         margin, y, weight = jax.tree.map(lambda x: x[None], entries)
         _, g, h = objective.evaluate(margin, Rows(y, weight))
         h = jnp.where((h > 0) | ((h == 0) & (g == 0)), h, jnp.nan)
-        return -jnp.append(g, h) / start.unit.ravel()
+        return -jnp.append(g, h) / unit.ravel()
 
     return jax.lax.map(row, (margin, y, weight), batch_size=_ROWS_IN_A_STEP)
