@@ -139,6 +139,30 @@ def test_a_scale_is_not_sharpened_beyond_what_few_rows_can_judge():
     assert ours < unchecked / 2
 
 
+def test_quantiles_cover_their_shares_of_new_rows():
+    y, levels, shares = SIGNAL + NOISE / 4, np.array([0.1, 0.9]), []
+    loss = jaxobj.losses.quantile.with_params(tau=levels)
+    for seed in range(6):  # one split's share has a standard error of 0.017
+        old, new = np.split(np.random.default_rng(seed).permutation(len(y)), 2)
+        train = functools.partial(fit, loss, X[old], y[old], validation=(X[new], y[new]))
+        model = train()
+        unlifted = train(rounds=model.rounds, learning_rate=model.rounds / 2500)
+        assert model.history.validation[-1] < unlifted.history.validation[-1]
+        for rows, history in ((old, model.history.train), (new, model.history.validation)):
+            assert_allclose(history[-1], loss.loss(model.margin(X[rows]), y[rows]), rtol=1e-5)
+        shares.append((y[new, None] <= model.predict(X[new])).mean(0))
+    assert_allclose(np.mean(shares, 0), levels, atol=0.025)  # unlifted, they are 0.08 out
+
+
+def test_a_trace_lifts_a_quantile_as_a_known_fit_does():
+    def margins(y):
+        loss = jaxobj.losses.quantile.with_params(tau=0.9)
+        return fit(loss, X[OLD], y, smooth=True, max_depth=4).margin(X[NEW])
+
+    y = (SIGNAL + NOISE / 4)[OLD]
+    assert_allclose(jax.jit(margins)(y), margins(y), atol=1e-4)
+
+
 def test_rare_claims_are_not_overfitted():
     claims = RNG.gamma(2, 500, len(X)) * (RNG.random(len(X)) < 0.05)
     model, loss = fit("tweedie", X[OLD], claims[OLD]), jaxobj.losses.tweedie.loss

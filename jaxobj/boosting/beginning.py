@@ -150,7 +150,8 @@ def _smoothing(problem: Problem, found: _Findings) -> Smoothing | None:
     # Any other curvature's unit stands for as many rows as a leaf needs, which must not be eased.
     look = found.look
     is_bounded = look is not None and look.trusts_newton & ~jnp.isnan(look.peak).any()
-    return Smoothing.of(problem.data, found.rows, jnp.where(is_bounded, problem.easing, jnp.inf))
+    easing = jnp.where(is_bounded, problem.easing, jnp.inf)
+    return Smoothing.of(problem.data, found.rows, easing, found.g[0].size)
 
 
 _earlier_sums = program(_earlier_trees)

@@ -26,7 +26,7 @@ from jaxobj.boosting.room import require_room_for_trees
 from jaxobj.boosting.rounds import Progress
 from jaxobj.boosting.sharing import shared, with_spare_rows, without_spare_nodes
 from jaxobj.boosting.state import State
-from jaxobj.boosting.trial import chosen_rounds, paced_for, traced_rounds
+from jaxobj.boosting.trial import traced_tried, tried
 from jaxobj.data.rows import Rows
 from jaxobj.kernels.sharding import any_mesh, with_rows_on
 from jaxobj.trees.tree import with_spare_trees
@@ -100,8 +100,7 @@ def fit(request: Request) -> Model:
 def _run_traced(run: Run, request: Request) -> tuple[Progress, Records]:
     problem = run.problem.identified()
     if request.has_trial:
-        rounds = traced_rounds(problem, run.progress)
-        problem = dataclasses.replace(paced_for(problem, rounds), last_round=rounds)
+        problem = traced_tried(problem, run.progress)
     return scan_rounds(problem, run.progress, run.rounds)
 
 
@@ -109,9 +108,8 @@ def _run_known(run: Run, request: Request) -> tuple[Progress, Records]:
     problem, rounds = shared(run.problem), run.rounds
     with contextlib.closing(Bar(request.has_bar and jax.process_index() == 0)) as bar:
         if request.has_trial:
-            rounds = chosen_rounds(problem, run.progress, bar)
+            problem, rounds = tried(problem, run.progress, bar)
             require_room_for_trees(problem, rounds)
-            problem = paced_for(problem, rounds)
         bar.expect(rounds)
         progress, parts = Runner(problem, run.progress, bar).run(run.progress, rounds)
     records = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

@@ -236,7 +236,11 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
     rate = jnp.where(was_stopped, 0, problem.rates.at(progress.rounds))
     step, together = _take_step(problem, progress, rate)
     weight, end, kind, leaves, _ = step
-    tree = leaves.tree_with(rate * weight)
+    lift = None if problem.is_plain or problem.smoothing is None else problem.smoothing.lift
+    value = rate * weight
+    if lift is not None:
+        value += jnp.where(progress.rounds == 0, lift, 0)[None]
+    tree = leaves.tree_with(value)
     progress, rows = dataclasses.replace(progress, position=end, together=together), problem.rows
     if problem.learnt:
         progress, tree = _learn(problem, progress, tree, step)
@@ -246,6 +250,10 @@ def one_round(problem: Problem, progress: Progress) -> tuple[Progress, tuple[Tre
         added = walk(problem.ranked.values, len(rows), rows.shards, tree, 1)
         progress = dataclasses.replace(progress, predicted_trees=added + progress.predicted_trees)
         losses = problem.objective.row_losses(progress.margin(rows), rows)
+    elif lift is not None:
+        level = end.intercept + lift.reshape(problem.shape)
+        lifted = functools.partial(Position.at, problem.objective, rows, level, end.trees)
+        losses = only_if(lift.any(), lambda: lifted().losses, losses)
     loss, rounds = rows.mean_of_weighted(losses), progress.rounds + ~was_stopped
     is_finite = jnp.isfinite(
         jnp.stack(

@@ -1,10 +1,11 @@
-"""Choosing the rounds and their rate, by a quick trial without a fifth of the rows.
+"""Choosing the rounds, their rate and the level, by a quick trial without a fifth of the rows.
 
 What matters most is the *length* of training: the rounds times their rate. The trial finds it at a
 high rate, and the fit then covers it in smaller steps, with every row.
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj._core.control import in_any_member
+from jaxobj._core.control import in_any_member, only_if
 from jaxobj._core.programs import program
 from jaxobj.boosting.bar import Bar
 from jaxobj.boosting.loop import Runner, traced_round
@@ -20,6 +21,7 @@ from jaxobj.boosting.rates import Rates
 from jaxobj.boosting.rounds import Problem, Progress
 from jaxobj.data.rows import Rows
 from jaxobj.objectives.rowwise import RowLoss
+from jaxobj.steps.level import level_shift
 from jaxobj.steps.marks import BUCKETS, bucket_of, fifths, heavy_buckets
 from jaxobj.steps.units import count_of
 from jaxobj.trees.sums import leaf_sums
@@ -49,11 +51,13 @@ class _Judges(NamedTuple):
     buckets: Array  # in which copies of a row count as one
     is_heavy: Array  # for each bucket
     last_safe_check: Array  # with a thin tail
+    set_level: Array  # whether they do
 
 
 class _Standing(NamedTuple):
     check: Array  # the next one
     chosen: Array
+    margin: Array  # at the chosen check
     losses: Array  # the judges', at the best check
     is_over: Array
 
@@ -66,17 +70,25 @@ def _without_a_fifth(
     rows, losses = problem.rows, progress.position.losses
     assert problem.smoothing is not None
     assert problem.plan is not None
-    marks = problem.smoothing.marks
+    marks, look = problem.smoothing.marks, problem.plan.look
     is_held = fifths(rows, marks) == 1  # the first may be held back already
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
     first_losses = jnp.where(is_held, losses, 0)
-    standing = _Standing(jnp.int32(1), jnp.int32(_UNJUDGED) * is_over, first_losses, is_over)
+    chosen, margin = jnp.int32(_UNJUDGED) * is_over, progress.position.margin(rows)
+    standing = _Standing(jnp.int32(1), chosen, margin, first_losses, is_over)
     count = jnp.minimum(count_of(held), held.counts().sum())
-    can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~problem.plan.look.has_scale
+    can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~look.has_scale
     last_safe = jnp.maximum(can_judge.sum(), _ALWAYS_SAFE)
-    judges = _Judges(held, bucket_of(marks), heavy_buckets(marks, held)[:, None], last_safe)
+    # Rows that are held back set the level already, and a lift would break `max_delta_step`.
+    is_set = look.are_tied | bool(problem.learnt) | (problem.rules.max_delta_step > 0)
+    set_level = ~(is_over | look.trusts_newton | is_set)
+    is_heavy = heavy_buckets(marks, held)[:, None]
+    judges = _Judges(held, bucket_of(marks), is_heavy, last_safe, set_level)
     return training, jnp.where(is_held, 0, losses), judges, standing
+
+
+_lift = program(level_shift)
 
 
 def _has_thin_tail(objective: RowLoss, held: _Judges, margin: Array, losses: Array) -> Array:
@@ -91,7 +103,8 @@ def _has_thin_tail(objective: RowLoss, held: _Judges, margin: Array, losses: Arr
 def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Standing) -> _Standing:
     """The rows that are held out have weight 0, so the rounds have kept their margins too."""
     objective = objective.with_learnt(progress.learnt)
-    losses = objective.row_losses(progress.position.margin(held.rows), held.rows)
+    margin = progress.position.margin(held.rows)
+    losses = objective.row_losses(margin, held.rows)
     # Row by row, so that an outlier's size cannot drown the change.
     rises = leaf_sums(losses - before.losses, held.buckets, BUCKETS, held.rows.shards)
     check, is_on = before.check, ~before.is_over & ~progress.is_stopped
@@ -100,10 +113,11 @@ def _judged(objective: RowLoss, held: _Judges, progress: Progress, before: _Stan
     is_stale = (check - chosen >= _PATIENCE) & (check >= _FIRST_VERDICT)
     is_over = ~is_on | is_stale | (check == len(_CHECKS) - 1)
     if (trees := progress.position.trees).ndim > 1:
-        margin = trees + progress.position.intercept[None]
-        is_over |= (check >= held.last_safe_check) & _has_thin_tail(objective, held, margin, losses)
+        own = trees + progress.position.intercept[None]
+        is_over |= (check >= held.last_safe_check) & _has_thin_tail(objective, held, own, losses)
+    margin = jnp.where(chosen == check, margin, before.margin)
     losses = jnp.where(is_on & (rises.sum() < 0), losses, before.losses)
-    return _Standing(check + 1, chosen, losses, is_over)
+    return _Standing(check + 1, chosen, margin, losses, is_over)
 
 
 def _at_rate(problem: Problem, rate: Array | np.ndarray | float) -> Problem:
@@ -120,22 +134,27 @@ def _set_up(problem: Problem, progress: Progress) -> tuple[Problem, Progress, _J
     return problem, dataclasses.replace(progress, position=position), held, standing
 
 
-def chosen_rounds(problem: Problem, progress: Progress, bar: Bar) -> int:
-    """For a known fit."""
-    problem, progress, held, standing = _set_up(problem, progress)
-    runner = Runner(problem, progress, bar)
+def tried(problem: Problem, progress: Progress, bar: Bar) -> tuple[Problem, int]:
+    """A known problem with what the trial chose, and its rounds."""
+    trial, progress, held, standing = _set_up(problem, progress)
+    runner = Runner(trial, progress, bar)
     for rounds in np.diff(_CHECKS).tolist():
         if jax.device_get(standing.is_over):
             break
         progress, _ = runner.run(progress, rounds)
         standing = _judged(problem.objective, held, progress, standing)
-    return int(_ROUNDS[jax.device_get(standing.chosen)])
+    chosen, set_level = jax.device_get((standing.chosen, held.set_level))
+    lift = None
+    if set_level:
+        lift = _lift(problem.objective, standing.margin, held.rows, held.buckets)
+    rounds = int(_ROUNDS[chosen])
+    return _with_choices(problem, rounds, lift), rounds
 
 
 @program
-def traced_rounds(problem: Problem, progress: Progress) -> Array:
-    """The same, under a trace."""
+def _traced_choices(problem: Problem, progress: Progress) -> tuple[Array, Array]:
     problem, progress, held, standing = _set_up(*lax.stop_gradient((problem, progress)))
+    assert problem.smoothing is not None
 
     def next_check(carry: tuple[Progress, _Standing]) -> tuple[Progress, _Standing]:
         progress, standing = carry
@@ -146,10 +165,20 @@ def traced_rounds(problem: Problem, progress: Progress) -> Array:
     _, standing = lax.while_loop(
         lambda carry: in_any_member(~carry[1].is_over), next_check, (progress, standing)
     )
-    return jnp.asarray(_ROUNDS)[standing.chosen]
+    lift = functools.partial(_lift, problem.objective, standing.margin, held.rows, held.buckets)
+    return jnp.asarray(_ROUNDS)[standing.chosen], only_if(
+        held.set_level, lift, problem.smoothing.lift
+    )
 
 
-def paced_for(problem: Problem, rounds: Array | int) -> Problem:
-    """With the rate that goes with the chosen `rounds`."""
+def traced_tried(problem: Problem, progress: Progress) -> Problem:
+    """Like `tried`, under a trace."""
+    rounds, lift = _traced_choices(problem, progress)
+    return dataclasses.replace(_with_choices(problem, rounds, lift), last_round=rounds)
+
+
+def _with_choices(problem: Problem, rounds: Array | int, lift: Array | None) -> Problem:
+    if lift is not None and problem.smoothing is not None:
+        problem = dataclasses.replace(problem, smoothing=problem.smoothing._replace(lift=lift))
     rates = np.arange(MOST_ROUNDS + 1) / _ROUNDS_AT_RATE_ONE  # a trace would divide in float32
     return _at_rate(problem, (jnp.asarray(rates) if isinstance(rounds, Array) else rates)[rounds])
