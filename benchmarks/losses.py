@@ -1,6 +1,7 @@
 """Held-out loss of plain functions, beside the best that any built-in loss of a peer reaches."""
 
 import functools
+import itertools
 import time
 
 import jax
@@ -252,6 +253,28 @@ def scales():
         row(name, *[f"{score(*case) / base - 1:+.1%}" for case in cases], *["–"] * (undo is False))
 
 
+def quantiles():
+    table(
+        "The 0.9 quantile: held-out coverage, and the loss relative to LightGBM's",
+        *("Rows", "jaxobj", "Without the level", "LightGBM", "Loss", "Without the level"),
+    )
+    peer = optional("lightgbm").LGBMRegressor(objective="quantile", alpha=0.9, verbose=-1)
+    fit = functools.partial(jaxobj.fit, pinball, progress=False)
+    for rows in (300, 2000, 12_000):
+        results = []
+        for name, turn in itertools.product(("diamonds", "flights", "visits"), range(3)):
+            X, y = real(name)
+            old, new = np.split(np.random.default_rng(turn).permutation(len(y))[:19_000], [rows])
+            model = fit(X.iloc[old], y[old])
+            pace = {"rounds": model.rounds, "learning_rate": model.rounds / 2500}
+            models = model, fit(X.iloc[old], y[old], **pace), peer.fit(X.iloc[old], y[old])
+            bounds = [own.predict(X.iloc[new]) for own in models]
+            *ours, theirs = (mean_loss(pinball, bound, y[new]) for bound in bounds)
+            results.append([*(np.mean(y[new] <= b) for b in bounds), *np.divide(ours, theirs) - 1])
+        means = np.mean(results, 0)
+        row(f"{rows:,}", *(f"{x:.1%}" for x in means[:3]), *(f"{x:+.1%}" for x in means[3:]))
+
+
 def distributions():
     table("The normal likelihood on diamond prices", "Library", "Held-out loss", "Time")
     X, y, X_test, y_test = held_out(*real("diamonds"))
@@ -284,4 +307,5 @@ def main():
     built_in()
     custom()
     scales()
+    quantiles()
     distributions()

@@ -154,6 +154,34 @@ def test_quantiles_cover_their_shares_of_new_rows():
     assert_allclose(np.mean(shares, 0), levels, atol=0.025)  # unlifted, they are 0.08 out
 
 
+def test_a_lift_keeps_within_the_losss_domain():
+    @jaxobj.objective(start=1.0)
+    def pinball_of_logs(margin, y):
+        error = jnp.log(y) - jnp.log(margin)
+        return jnp.maximum(0.1 * error, -0.9 * error)
+
+    model = fit(pinball_of_logs, X[OLD], np.exp(1.4 * X[:, 3] + 0.7 * SIGNAL + NOISE / 2)[OLD])
+    assert np.isfinite(model.history.train).all()
+    assert model.predict(X[OLD]).min() > 0
+
+
+def test_judges_without_a_rare_row_do_not_lower_an_extreme_quantile():
+    loss = jaxobj.losses.quantile.with_params(tau=0.999)
+    for rows in np.split(np.arange(2400), 4):
+        assert np.mean(fit(loss, X[rows], Y[rows]).predict(X[rows]) >= Y[rows]) > 0.99
+
+
+def test_a_kinked_loss_trains_on_any_size_of_float64_label():
+    with jax.enable_x64():
+        errors = [
+            abs(
+                fit("absolute", X[OLD], size * Y[OLD], rounds=30).predict(X[NEW]) / size - Y[NEW]
+            ).mean()
+            for size in (1.0, 1e-30, 1e30)
+        ]
+    assert_allclose(errors, errors[0], rtol=0.02)
+
+
 def test_a_trace_lifts_a_quantile_as_a_known_fit_does():
     def margins(y):
         loss = jaxobj.losses.quantile.with_params(tau=0.9)

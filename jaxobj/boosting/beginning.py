@@ -151,7 +151,10 @@ def _smoothing(problem: Problem, found: _Findings) -> Smoothing | None:
     look = found.look
     is_bounded = look is not None and look.trusts_newton & ~jnp.isnan(look.peak).any()
     easing = jnp.where(is_bounded, problem.easing, jnp.inf)
-    return Smoothing.of(problem.data, found.rows, easing, found.g[0].size)
+    smoothing = Smoothing.of(problem.data, found.rows, easing)
+    if look is None or problem.learnt or not problem.objective.is_rowwise:
+        return smoothing
+    return smoothing._replace(lift=jnp.zeros_like(found.g[0]).ravel())  # until a trial sets it
 
 
 _earlier_sums = program(_earlier_trees)

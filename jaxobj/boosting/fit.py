@@ -61,10 +61,10 @@ def fit(request: Request) -> Model:
     """Boost trees on `objective`: an `Objective`, a plain loss, or a built-in's name.
 
     - `X`: an array, a table or `BinnedData`. `max_bins` (256 if None) and `categorical` bin it.
-    - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them or, with
-      `patience`, the rate rises over up to 1,000 rounds. Otherwise None is 100, or 0.1, as it is
-      with plain trees or `init`. A loss that couples rows has no trial. A rate may also be one for
-      each output, or a schedule such as Optax's.
+    - `rounds`, `learning_rate`: if both are None, a trial on held-out rows chooses them, and the
+      level of a quantile; or, with `patience`, the rate rises over up to 1,000 rounds. Otherwise
+      None is 100, or 0.1, as it is with plain trees or `init`. A loss that couples rows has no
+      trial. A rate may also be one for each output, or a schedule such as Optax's.
     - `smooth`: half of the rows choose each tree's splits, and leaves lean on their ancestors.
       If None, it is on unless you give `max_depth`, `max_leaves` or `step="newton"`.
     - `max_depth`: if None, 7 for smooth trees and 6 for others. With `max_leaves`, trees grow best

@@ -51,7 +51,8 @@ class _Judges(NamedTuple):
     buckets: Array  # in which copies of a row count as one
     is_heavy: Array  # for each bucket
     last_safe_check: Array  # with a thin tail
-    set_level: Array  # whether they do
+    is_held: Array
+    may_lift: Array  # whether they set the level; see `level_shift`
 
 
 class _Standing(NamedTuple):
@@ -75,20 +76,24 @@ def _without_a_fifth(
     training, held = (rows.only(x.astype(losses.dtype)) for x in (~is_held, is_held))
     is_over = (count_of(held) < _LEAST_ROWS) | progress.is_stopped
     first_losses = jnp.where(is_held, losses, 0)
-    chosen, margin = jnp.int32(_UNJUDGED) * is_over, progress.position.margin(rows)
-    standing = _Standing(jnp.int32(1), chosen, margin, first_losses, is_over)
+    chosen = jnp.where(look.has_scale, _ALWAYS_SAFE, _UNJUDGED).astype(jnp.int32) * is_over
+    standing = _Standing(
+        jnp.int32(1), chosen, progress.position.margin(rows), first_losses, is_over
+    )
     count = jnp.minimum(count_of(held), held.counts().sum())
     can_judge = (_ROWS_FOR_A_ROUND * _CHECKS[:-1] < count) | ~look.has_scale
     last_safe = jnp.maximum(can_judge.sum(), _ALWAYS_SAFE)
-    # Rows that are held back set the level already, and a lift would break `max_delta_step`.
-    is_set = look.are_tied | bool(problem.learnt) | (problem.rules.max_delta_step > 0)
-    set_level = ~(is_over | look.trusts_newton | is_set)
+    # Tied outputs cannot be searched alone, and a lift could exceed `max_delta_step`.
+    may_lift = ~(is_over | look.trusts_newton | look.are_tied | (problem.rules.max_delta_step > 0))
+    may_lift &= problem.smoothing.lift is not None
     is_heavy = heavy_buckets(marks, held)[:, None]
-    judges = _Judges(held, bucket_of(marks), is_heavy, last_safe, set_level)
+    judges = _Judges(held, bucket_of(marks), is_heavy, last_safe, is_held, may_lift)
     return training, jnp.where(is_held, 0, losses), judges, standing
 
 
-_lift = program(level_shift)
+@program
+def _lift(objective: RowLoss, rows: Rows, held: _Judges, standing: _Standing) -> Array:
+    return level_shift(objective, standing.margin, rows, held.is_held, held.buckets)
 
 
 def _has_thin_tail(objective: RowLoss, held: _Judges, margin: Array, losses: Array) -> Array:
@@ -143,18 +148,16 @@ def tried(problem: Problem, progress: Progress, bar: Bar) -> tuple[Problem, int]
             break
         progress, _ = runner.run(progress, rounds)
         standing = _judged(problem.objective, held, progress, standing)
-    chosen, set_level = jax.device_get((standing.chosen, held.set_level))
-    lift = None
-    if set_level:
-        lift = _lift(problem.objective, standing.margin, held.rows, held.buckets)
+    chosen, may_lift = jax.device_get((standing.chosen, held.may_lift))
+    lift = _lift(problem.objective, problem.rows, held, standing) if may_lift else None
     rounds = int(_ROUNDS[chosen])
     return _with_choices(problem, rounds, lift), rounds
 
 
 @program
-def _traced_choices(problem: Problem, progress: Progress) -> tuple[Array, Array]:
-    problem, progress, held, standing = _set_up(*lax.stop_gradient((problem, progress)))
-    assert problem.smoothing is not None
+def _traced_choices(problem: Problem, progress: Progress) -> tuple[Array, Array | None]:
+    whole, progress = lax.stop_gradient((problem, progress))
+    problem, progress, held, standing = _set_up(whole, progress)
 
     def next_check(carry: tuple[Progress, _Standing]) -> tuple[Progress, _Standing]:
         progress, standing = carry
@@ -165,10 +168,11 @@ def _traced_choices(problem: Problem, progress: Progress) -> tuple[Array, Array]
     _, standing = lax.while_loop(
         lambda carry: in_any_member(~carry[1].is_over), next_check, (progress, standing)
     )
-    lift = functools.partial(_lift, problem.objective, standing.margin, held.rows, held.buckets)
-    return jnp.asarray(_ROUNDS)[standing.chosen], only_if(
-        held.set_level, lift, problem.smoothing.lift
-    )
+    lift = whole.smoothing and whole.smoothing.lift
+    if lift is not None:
+        found = functools.partial(_lift, whole.objective, whole.rows, held, standing)
+        lift = only_if(held.may_lift, found, lift)
+    return jnp.asarray(_ROUNDS)[standing.chosen], lift
 
 
 def traced_tried(problem: Problem, progress: Progress) -> Problem:

@@ -140,18 +140,19 @@ class _OneOutput:
         self._objective: RowLoss | None = None
 
     def _known(self, rows: Rows) -> RowLoss:
-        self._objective = self._objective or self.adapter._known(rows)
-        return self._objective
+        self._objective = known = self._objective or self.adapter._known(rows)
+        return known
 
     def _in_turn(self, shown: Batch, size: int) -> np.ndarray:
         """Calls that overlap are of one round, so the user cannot change the loss between them."""
         self._calls.append(None)
-        with _ONE_AT_A_TIME:
-            try:
+        try:
+            with _ONE_AT_A_TIME:
                 return self.adapter._chunk(shown, size, self._known)
-            finally:
-                self._calls.pop()
-                self._objective = self._objective if self._calls else None
+        finally:
+            self._calls.pop()
+            if not self._calls:
+                self._objective = None
 
     def __deepcopy__(self, memo: object) -> "_OneOutput":
         return self  # or scikit-learn's `clone` refuses the estimator

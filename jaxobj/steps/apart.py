@@ -12,7 +12,7 @@ from jaxobj._core.control import with_tangent_of
 from jaxobj._core.pytree import pytree
 from jaxobj._core.types import PyTree
 from jaxobj.data.rows import Rows
-from jaxobj.steps.search import ANY_SCALE, Function, line_search, root_shift
+from jaxobj.steps.search import Function, any_scale, line_search, root_shift
 
 FLAT = 0.05  # a slope that has fallen to this share has levelled off, as at a minimum
 WINDOW = 0.05  # the share of a typical distance that `grad` averages a kink over
@@ -96,7 +96,8 @@ class Apart:
 
         The mean is taken of square roots, so that near fits do not decide it, and without outliers.
         """
-        distance = self.distances(jnp.ones((), self.margin.dtype), octaves=ANY_SCALE, polish=5)
+        guess = jnp.ones((), self.margin.dtype)
+        distance = self.distances(guess, octaves=any_scale(guess), polish=5)
         root = jnp.sqrt(jnp.where(distance > 0, distance, 1))
         mean = jnp.full_like(root[0], jnp.inf)
         for _ in range(3):
@@ -128,5 +129,5 @@ def shared_distance(slopes: Function, margin: Array, rows: Rows, g: Array) -> Ar
     def slope(distance: Array) -> Array:
         return rows.total(downhill * slopes(margin + distance * downhill) + FLAT * abs(g)).sum()
 
-    distance = line_search(slope, jnp.ones((), g.dtype), octaves=ANY_SCALE, polish=2)
-    return jnp.where((distance > 0) & (distance < 2.0 ** (ANY_SCALE - 1)), distance, 1)
+    distance = line_search(slope, jnp.ones((), g.dtype), octaves=any_scale(g), polish=2)
+    return jnp.where((distance > 0) & (distance < 2.0 ** (any_scale(g) - 1)), distance, 1)

@@ -8,10 +8,14 @@ from jax import Array, lax
 
 from jaxobj.kernels.formulae import divide
 
-ANY_SCALE = 64  # octaves either side of 1 that a search with no better guess covers
 _HALVINGS = 12
 
 Function = Callable[[Array], Array]
+
+
+def any_scale(like: Array) -> int:
+    """The octaves either side of 1 that a search with no better guess covers."""
+    return jnp.finfo(like.dtype).maxexp // 2
 
 
 def ratio(a: Array, b: Array) -> Array:

@@ -33,15 +33,15 @@ class Smoothing(NamedTuple):
     is_common: Array  # without rows this alike, a tree would miss a part of the table
     share: Array  # of a tree's cover: a split of that much counts for half
     easing: Array  # the most of its cover that `min_child_weight` may ask for
-    lift: Array  # for each output: the first tree adds it, unseen by the rest; see `level_shift`
+    # For each output, if it may have one. The first tree adds it, unseen by the rest.
+    lift: Array | None = None
 
     @classmethod
-    def of(cls, data: BinnedData, rows: Rows, easing: Array, outputs: int) -> "Smoothing":
+    def of(cls, data: BinnedData, rows: Rows, easing: Array) -> "Smoothing":
         marks = by_features(data)
         is_common = heavy_buckets(marks, rows)[bucket_of(marks)]
         share = _HALF_COUNT * lax.rsqrt(count_of(rows))
-        lift = jnp.zeros(outputs, share.dtype)
-        return cls(marks, with_rows_on(rows.shards, is_common), share, easing, lift)
+        return cls(marks, with_rows_on(rows.shards, is_common), share, easing)
 
     def growing(self, grow: Grow, index: Array, shards: RowShards | None) -> Grow:
         """`grow` on this round's half of the rows, with the weights and covers of them all."""

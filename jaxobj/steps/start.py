@@ -14,8 +14,8 @@ from jaxobj.steps.apart import FLAT, WINDOW
 from jaxobj.steps.homes import label_margins
 from jaxobj.steps.loss import Loss
 from jaxobj.steps.search import (
-    ANY_SCALE,
     Function,
+    any_scale,
     backtrack,
     is_smooth,
     line_search,
@@ -69,7 +69,7 @@ class Constants:
             return each.sum(keepdims=True) if as_one else each
 
         guess = jnp.ones(1 if as_one else len(value), value.dtype)
-        return downhill * line_search(slope, guess, octaves=ANY_SCALE, polish=12)
+        return downhill * line_search(slope, guess, octaves=any_scale(guess), polish=12)
 
     def searched(self, value: Array, g: Array, downhill: Array, before: Array) -> Array:
         def is_uphill(step: Array) -> Array:
@@ -223,7 +223,7 @@ def _short_of_infinity(whole: Constants, start: Array, value: Array, is_endless:
     def slope(distance: Array) -> Array:
         return downhill * whole.slope(value + downhill * distance) + _FADED * abs(g)
 
-    distance = line_search(slope, jnp.ones_like(g), octaves=ANY_SCALE, polish=4)
+    distance = line_search(slope, jnp.ones_like(g), octaves=any_scale(g), polish=4)
     far = value + jnp.where(slope(2 * distance) >= 0, downhill * distance, 0)
     pull, before = (whole.rows.total(abs(x)) for x in (whole.slopes(far), slopes))
     silences_another = jnp.any((downhill == 0) & (pull < FLAT * before))
