@@ -19,15 +19,15 @@ _SIZES_IN_AN_OCTAVE = 4  # so that the shift is constant nearby, as `grad` takes
 
 
 def _pull(g: Array, rows: Rows, is_held: Array, buckets: Array) -> tuple[Array, Array]:
-    """The sign of the held-out rows' slope, and the share of it that is beyond chance."""
+    """The sign of the held-out rows' slope, and the share of it beyond chance; or two zeros."""
     own = jnp.where(along_rows(is_held, g), g, 0)
     sums = jnp.stack([leaf_sums(x, buckets, BUCKETS, rows.shards) for x in (own, g - own)])
     held, others = ratio(sums, abs(sums).max((0, 1), keepdims=True))  # a square could overflow
     # A fifth of the rows may have too few of a rare kind, which the other four then show.
     variance = jnp.maximum((held**2).sum(0), (others**2).sum(0) / 4)
     pull, is_opposed = held.sum(0), ((own > 0).any(0) & (own < 0).any(0)).ravel()
-    beyond = jnp.maximum(pull**2 - _BY_CHANCE**2 * variance, 0)
-    return jnp.sign(pull), is_opposed * ratio(beyond, pull**2)
+    share = is_opposed * ratio(jnp.maximum(pull**2 - _BY_CHANCE**2 * variance, 0), pull**2)
+    return jnp.sign(pull * share), share
 
 
 def level_shift(
@@ -47,7 +47,8 @@ def level_shift(
     size = jnp.exp2(jnp.round(_SIZES_IN_AN_OCTAVE * jnp.log2(size)) / _SIZES_IN_AN_OCTAVE)
     after, before = (objective.row_losses(x, held) for x in (moved(size), margin))
     # Other trees and other rows give other margins, so the loss's domain must not end near these.
-    counted = jnp.where(along_rows(rows.counts() > 0, margin), margin, jnp.nan)
+    fitted = margin - rows.shifted(jnp.zeros_like(margin))
+    counted = jnp.where(along_rows(rows.counts() > 0, margin), fitted, jnp.nan)
     spread = (jnp.nanmax(counted, 0) - jnp.nanmin(counted, 0)).ravel()
     has_room = jnp.isfinite(objective.row_losses(moved(size + spread), rows)).all()
     return jnp.where(has_room & (held.total(after - before) < 0), -uphill * size, 0)
